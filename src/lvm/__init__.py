@@ -1,0 +1,1 @@
+"""Latent-variable and autoregressive generative models."""

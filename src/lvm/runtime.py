@@ -1,0 +1,62 @@
+"""Modes, devices, dtypes and seeds: what lets a call leave no trace on a model or on torch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+
+def device_of(module: nn.Module) -> torch.device:
+    """Return the device of a module's first tensor, or the CPU if it has none."""
+    for tensor in chain(module.parameters(), module.buffers()):
+        return tensor.device
+    return torch.device("cpu")
+
+
+def dtype_of(module: nn.Module) -> torch.dtype:
+    """Return the dtype of a module's first floating-point tensor, or torch's default if it has none."""
+    for tensor in chain(module.parameters(), module.buffers()):
+        if tensor.is_floating_point():
+            return tensor.dtype
+    return torch.get_default_dtype()
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Return the tensor in at least float32, as probability arithmetic needs."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def free_to_read(tensor: Tensor) -> bool:
+    """Return whether branching on the tensor's values would neither stall a device nor break a compiled graph."""
+    return not torch.compiler.is_compiling() and tensor.device.type == "cpu" and has_values(tensor)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Return whether the tensor holds numbers, unlike the meta, fake and traced ones that only have a shape."""
+    return not (torch.compiler.is_compiling() or tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor))
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Put a module in eval mode for the block, then give each submodule the mode that it had."""
+    modes = [(submodule, submodule.training) for submodule in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for submodule, training in modes:
+            submodule.training = training
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the generators of the CPU and of one device for the block, then put their states back."""
+    accelerated = device.type in ("cuda", "mps")
+    with torch.random.fork_rng([device] if accelerated else [], device_type=device.type if accelerated else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        if accelerated:
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield
