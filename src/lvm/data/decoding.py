@@ -1,0 +1,133 @@
+"""Image files as upright 8-bit pixels."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lvm.data.pixels import Target, allocate, conform, to_bytes
+
+MAX_PIXELS = 120_000_000
+"""The most pixels that one file may have."""
+
+_ORIENTATION = 0x0112
+_GREY_MODES = ("1", "L", "LA", "I", "F")
+
+
+class _Header(NamedTuple):
+    size: tuple[int, int]
+    colour: bool
+    peak: float | None
+    """The largest value, if the file has more than 8 bits."""
+
+
+def decode_all(paths: list[Path], target: Target) -> tuple[Tensor, float | None]:
+    """Return the images shaped (N, C, H, W), and the value that was scaled to 255 in those with over 8 bits."""
+    from tqdm.auto import tqdm
+
+    headers: list[_Header] = []
+    for path in paths:
+        headers.append(_inspect(path))
+        if not target.size and headers[-1].size != headers[0].size:
+            raise ValueError(
+                f"The images have mixed sizes (height, width): {paths[0]} is {headers[0].size}, but {path} is "
+                f"{headers[-1].size}. Pass size=(height, width) to crop and resize them all."
+            )
+    peak, brightest = max((header.peak or 0, path) for header, path in zip(headers, paths, strict=True))
+    white = target.white_for(peak, any(header.peak is not None for header in headers), brightest)
+    channels = target.channels or (3 if any(header.colour for header in headers) else 1)
+    images = allocate((len(paths), channels, *(target.size or headers[0].size)), paths[0].parent)
+    for index, path in enumerate(tqdm(paths, "Reading images", delay=2, leave=False, disable=None)):
+        values, alpha = _decode(path)
+        pixels = to_bytes(values, white)
+        if alpha is not None:  # over a white background
+            pixels = 255 - ((255 - pixels).astype(np.uint16) * alpha + 127) // 255
+        images[index] = conform(torch.from_numpy(pixels.astype(np.uint8)).permute(2, 0, 1)[None], images.shape[1:])[0]
+    return images, white
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    from PIL import Image
+
+    try:
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(path) as image,
+        ):
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if image.format == "TIFF" and getattr(image, "is_animated", False):
+                raise ValueError("it is a stack of several pages")
+            yield image
+    except Image.DecompressionBombError:
+        raise ValueError(f"{path} has over {MAX_PIXELS:,} pixels. Shrink it, or move it out of the folder.") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise ValueError(
+            f"Cannot read {path} as an image ({error}). Save it again as PNG or JPEG, or move it out of the folder."
+        ) from error
+
+
+def _packing(image: Any) -> str:
+    """Return Pillow's name for how the file lays out a pixel, such as ``RGB;16B``."""
+    arguments = image.tile[0].args if image.tile else ""
+    return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
+
+
+def _is_deep(image: Any) -> bool:
+    return image.mode[0] in "IF" or _packing(image)[-4:] in (";16B", ";16L", ";16N")
+
+
+def _inspect(path: Path) -> _Header:
+    """Return what must be known of all files before any is converted. Most need not be decoded for it."""
+    with _opened(path) as image:
+        deep = _is_deep(image)
+        if not deep and image.mode not in ("P", "PA") and image.format != "TIFF":
+            turned = image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
+            return _Header(image.size if turned else image.size[::-1], image.mode not in _GREY_MODES, None)
+    values, _ = _decode(path)
+    return _Header((values.shape[0], values.shape[1]), values.shape[2] == 3, float(values.max()) if deep else None)
+
+
+def _upright(image: Any) -> Any:
+    from PIL import ImageOps
+
+    return ImageOps.exif_transpose(image)
+
+
+def _decode(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return the values shaped (H, W, 1 or 3) at the file's depth, and its 8-bit opacity shaped (H, W, 1) or None."""
+    with _opened(path) as image:
+        if _is_deep(image):
+            return _decode_deep(image, path)
+        mode = ("L" if image.mode in _GREY_MODES else "RGB") + "A" * image.has_transparency_data
+        values = np.atleast_3d(_upright(image).convert(mode))
+    values, alpha = (values[..., :-1], values[..., -1:]) if mode[-1] == "A" else (values, None)
+    grey_palette = image.mode in ("P", "PA") and (values == values[..., :1]).all()
+    return values[..., :1] if grey_palette else values, alpha
+
+
+def _decode_deep(image: Any, path: Path) -> tuple[np.ndarray, np.ndarray | None]:
+    packing, key = _packing(image), image.info.get("transparency")
+    values = np.atleast_3d(_upright(image))
+    if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:
+        raise ValueError(f"it holds {values.dtype} values, where unsigned integers of up to 16 bits are expected")
+    if image.mode[0] != "I":  # Pillow keeps only the high bytes, so read it again with the byte order swapped
+        swapped = "RGBA" if packing == "LA;16B" else packing[:-1] + ("L" if packing[-1] == "B" else "B")
+        with _opened(path) as again:
+            again.tile = [
+                tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
+                for tile in again.tile
+            ]
+            low = np.asarray(_upright(again))
+        if packing == "LA;16B":
+            values, low = low[..., ::2], low[..., 1::2]
+        values = values.astype(np.uint16) << 8 | low
+    if values.shape[2] in (2, 4):
+        return values[..., :-1], to_bytes(values[..., -1:], 2**16 - 1)
+    return values, None if key is None else (values != key).any(2, keepdims=True) * np.uint8(255)

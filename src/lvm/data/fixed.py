@@ -1,0 +1,28 @@
+"""Randomness that is the same for every seed, machine and library version: a hash of each item's position."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_STREAMS = ("split", "subset", "train", "valid", "test", "unsplit")
+
+
+def _bits(counters: np.ndarray, stream: str) -> np.ndarray:
+    """Return outputs number ``counters`` of SplitMix64 (Steele, Lea and Flood, 2014), each stream far from the next."""
+    z = (counters.astype(np.uint64) + np.uint64((_STREAMS.index(stream) << 56) + 1)) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+def permutation(count: int, stream: str) -> Tensor:
+    """Return 0..count − 1 in a fixed random order."""
+    return torch.from_numpy(_bits(np.arange(count), stream).argsort())
+
+
+def bernoulli(grey: Tensor, rows: Tensor, *, levels: int, stream: str) -> Tensor:
+    """Return pixels that are 1 with probability grey / (levels − 1), with noise that depends only on their rows."""
+    pixels = grey.shape[1:].numel()
+    bits = _bits(rows.numpy()[:, None] * pixels + np.arange(pixels), stream)
+    below = (bits >> np.uint64(32)) * np.uint64(levels - 1) >> np.uint64(32)  # uniform on 0..levels − 2
+    return torch.from_numpy((below.reshape(grey.shape) < grey.numpy()).view(np.uint8))

@@ -1,0 +1,187 @@
+"""From a name, a path or a tensor to splits."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lvm.data import arrays, sprites
+from lvm.data.decoding import decode_all
+from lvm.data.files import IDX_NAME, read_idx, read_npy, read_npz
+from lvm.data.folders import IMAGE_SUFFIX, read_folder
+from lvm.data.named import CLASSES, TORCHVISION, read_named
+from lvm.data.naming import Part, number_labels
+from lvm.data.pixels import Target, as_size
+from lvm.data.splits import Data, Split, complete
+
+NAMES = ("fashion-mini", "sprites", *TORCHVISION)
+
+Source = str | os.PathLike[str] | Tensor | np.ndarray | tuple[Any, Any]
+Size = int | tuple[int, int] | None
+
+
+def load(
+    name_or_path: Source = "fashion-mini",
+    size: Size = None,
+    *,
+    labels: Any = None,
+    layout: str | None = None,
+    white: float | None = None,
+) -> Data:
+    """Return the train, validation and test splits of a data set. Missing splits are cut from train, always alike.
+
+    Args:
+        name_or_path: One of ``NAMES``; an .npy or .npz file; a folder of images, of IDX files or of one .npy file
+            for each class; a tensor or array of examples; or a pair (examples, labels).
+        size: (height, width), or one number for a square. The centre is cropped to this aspect ratio, then resized.
+        labels: One for each example of a tensor or array.
+        layout: "NCHW" or "NHWC" for an array whose axes are ambiguous, or "raw" to keep its shape and values.
+        white: The value that becomes level 255, where the range is ambiguous. Larger values are clipped.
+
+    Example:
+        >>> load("fashion-mini").binarize().train
+        Split(train: 5400 examples, shape=(1, 28, 28), levels=2)
+    """
+    source = name_or_path if labels is None else (name_or_path, labels)
+    return complete(_splits(source, _target(size, white, layout, None), pooled=False))
+
+
+def load_unsplit(
+    source: Source,
+    size: Size = None,
+    *,
+    like: dict[str, Any] | None = None,
+    layout: str | None = None,
+    white: float | None = None,
+) -> Split:
+    """Return everything that ``load`` would read as one split, in order, with ``paths`` and ``classes``.
+
+    Args:
+        like: The ``preprocessing`` of the data that a model was trained on. The new images then get its size,
+            channels, scaling, levels and class numbers, so that their scores can be compared with the test set's.
+    """
+    (split,) = _splits(source, _target(size, white, layout, like), pooled=True).values()
+    if like is None or like["levels"] is None:
+        return split
+    for levels in like["quantization"]:
+        split = split.quantize(levels)
+    return split.binarize() if like["levels"] == 2 else split
+
+
+def _target(size: Size, white: float | None, layout: str | None, like: dict[str, Any] | None) -> Target:
+    if layout not in (None, *arrays.LAYOUTS):
+        raise ValueError(f"layout must be one of {arrays.LAYOUTS}, got {layout!r}.")
+    if white is not None and not white > 0:
+        raise ValueError(f"white must be a positive number, got {white!r}.")
+    if like is not None:
+        if not isinstance(like, dict) or "source_levels" not in like:
+            raise TypeError(f"like must be the preprocessing dict of a data set or a run, got {like!r}.")
+        if size is not None:
+            raise ValueError("like= already sets the size. Leave out size=.")
+        size = tuple(like["shape"][1:]) if len(like["shape"]) == 3 else None
+    return Target(None if size is None else as_size(size), None if white is None else float(white), layout, like)
+
+
+def _splits(source: Source, target: Target, pooled: bool) -> dict[str, Split]:
+    known = target.like["classes"] if target.like else None
+    name, parts = _read(source, target)
+    first = next(iter(parts.values()))
+    if name == "sprites":
+        levels, white = 2, None
+    elif first.paths:
+        parts, levels, white = _decoded(parts, target)
+    else:
+        if isinstance(source, Tensor) and source.ndim == 4 and source.shape[1] in (1, 3) and source.shape[3] <= 3:
+            target = target._replace(layout=target.layout or "NCHW")
+        parts, levels, white = arrays.convert(parts, target, in_memory=name == "tensor")
+    shape = next(iter(parts.values())).values.shape[1:]
+    for part in parts.values():
+        if part.values.shape[1:] != shape:
+            raise ValueError(
+                f"{first.name} has examples shaped {tuple(shape)}, but {part.name} has {tuple(part.values.shape[1:])}. "
+                "Save them alike, or pass size=(height, width) if only the sizes differ."
+            )
+    numbered = name in CLASSES or first.factors is not None
+    labels, classes = number_labels(parts, None if numbered else known)
+    preprocessing = {
+        "source": name,
+        "size": target.size and list(target.size),
+        "shape": list(shape),
+        "white": white,
+        "source_levels": levels,
+        "quantization": [],
+        "binarization": None,
+        "levels": levels,
+        "classes": list(CLASSES.get(name, sprites.SHAPES)) if numbered else classes,
+    }
+    if pooled and len(parts) > 1:
+        values = torch.cat([part.values for part in parts.values()])
+        paths = [path for part in parts.values() for path in part.paths or ()] or None
+        return {
+            "": Split(
+                values, torch.cat([*labels.values()]) if len(labels) == len(parts) else None, preprocessing, paths=paths
+            )
+        }
+    return {
+        split: Split(part.values, labels.get(split), preprocessing, paths=part.paths, factors=part.factors)
+        for split, part in parts.items()
+    }
+
+
+def _read(source: Source, target: Target) -> tuple[str, dict[str, Part]]:
+    """Return the name under which a source is recorded, and what it holds."""
+    if not isinstance(source, str | os.PathLike):
+        x, y = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
+        if not isinstance(x, Tensor | np.ndarray):
+            raise TypeError(
+                f"Data must be a name, a path, or a tensor or array (the only kinds that take labels), got a "
+                f"{type(x).__name__}. Stack a list of images first; fit takes a Dataset or DataLoader directly."
+            )
+        return "tensor", {"unsplit": Part("The array", _as_array(x), None if y is None else _as_array(y))}
+    if isinstance(source, str) and (name := source.lower().replace("_", "-")) in NAMES:
+        if Path(source).exists():
+            warnings.warn(
+                f'"{source}" is the name of a data set. For the local path, write "./{source}".', stacklevel=4
+            )
+        if name != "sprites":
+            return name, read_named(name)
+        images, factors = sprites.grid(target.size or 64)
+        return name, {"unsplit": Part(name, images, factors[:, 0].numpy(), factors=factors)}
+    path = Path(source).expanduser().absolute()
+    if not source or not path.exists():
+        raise FileNotFoundError(f'"{source}" is neither a file or folder nor one of the names {", ".join(NAMES)}.')
+    return str(path), _read_path(path, target)
+
+
+def _read_path(path: Path, target: Target) -> dict[str, Part]:
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        return read_folder(path, target.like["classes"] if target.like else None)
+    if suffix == ".npz":
+        return read_npz(path)
+    if suffix == ".npy" or IDX_NAME.fullmatch(path.name):
+        return {"unsplit": Part(str(path), read_npy(path) if suffix == ".npy" else read_idx(path))}
+    if IMAGE_SUFFIX.fullmatch(suffix):
+        return {"unsplit": Part(str(path), [path], paths=[path])}
+    raise ValueError(f"{path} is not an .npy, .npz, IDX or image file. Unpack an archive, or save the data as .npz.")
+
+
+def _as_array(values: Any) -> np.ndarray:
+    if isinstance(values, Tensor):
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    return np.asarray(values)
+
+
+def _decoded(parts: dict[str, Part], target: Target) -> tuple[dict[str, Part], int, float | None]:
+    """Decode the image files of all parts together, so that they share their channels and their scaling."""
+    if target.like and (len(target.like["shape"]) != 3 or target.like["levels"] is None):
+        raise ValueError("These are image files, but like= describes data that is not pixels. Give an array.")
+    images, white = decode_all([path for part in parts.values() for path in part.values], target)
+    binary = images.max() <= 1 and (not target.like or target.like["source_levels"] == 2)
+    pieces = images.split([len(part.values) for part in parts.values()])
+    decoded = {split: part._replace(values=piece) for (split, part), piece in zip(parts.items(), pieces, strict=True)}
+    return decoded, 2 if binary else 256, white

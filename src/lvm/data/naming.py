@@ -1,0 +1,102 @@
+"""What the names of arrays, files and folders say about splits and classes."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_SPLIT = r"(?P<train>train(?:ing)?)|(?P<valid>val(?:id(?:ation)?)?|dev)|(?P<test>test(?:ing)?|t10k)"
+_ROLE = r"(?P<x>x|images?|imgs?|data|features|inputs)|(?P<y>y|labels?|targets?)"
+_FILLER = {"", "set", "split", "dataset"}
+
+
+class Part(NamedTuple):
+    """The examples that a source holds for one split, before any conversion but possibly after decoding."""
+
+    name: str
+    """Where they lie, for messages."""
+    values: Any
+    labels: np.ndarray | None = None
+    paths: list[Path] | None = None
+    factors: Tensor | None = None
+
+
+def parse(name: str) -> tuple[str, str] | None:
+    """Return the split and the role, x or y, that a name stands for, or None if it says neither or says more.
+
+    Example:
+        >>> parse("X_train"), parse("val_labels"), parse("imgs"), parse("test_tube")
+        (('train', 'x'), ('valid', 'y'), ('unsplit', 'x'), None)
+    """
+    name = name.casefold()
+    split = re.search(_SPLIT, name)
+    rest = re.sub(r"[\W_]", "", name.replace(split[0], "", 1) if split else name)
+    role = re.fullmatch(_ROLE, rest)
+    if not role and not (split and rest in _FILLER):
+        return None
+    return str(split.lastgroup) if split else "unsplit", str(role.lastgroup) if role else "x"
+
+
+def split_named(folder: str) -> str | None:
+    """Return the split that one word of a folder's name stands for, as in ``Train``, ``seg_test`` or ``val2017``."""
+    words = re.findall(r"[a-z]+", folder.casefold())
+    matches = (re.fullmatch(f"(?:{_SPLIT})(?:set|data|images)?", word) for word in words)
+    found = {match.lastgroup for match in matches if match}
+    return found.pop() if len(found) == 1 else None
+
+
+def fold(name: str) -> str:
+    """Return a name without the differences that file systems make: letter case and the encoding of accents."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def natural(name: str) -> list[Any]:
+    """Return a sort key that ignores case and puts 2 before 10."""
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", fold(name)))]
+
+
+def number_labels(
+    parts: dict[str, Part], known: Sequence[str] | None = None
+) -> tuple[dict[str, Tensor], list[str] | None]:
+    """Return the labels of each part that has some, and the class names: the known ones, then any others in order.
+
+    Labels that are not classes (real numbers, several attributes at once) stay a float context, with no names.
+    """
+    labels = {split: _checked(part) for split, part in parts.items() if part.labels is not None}
+    if labels and all(y.ndim == 2 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all() for y in labels.values()):
+        labels = {split: y.argmax(1) for split, y in labels.items()}
+    if any(y.ndim > 1 or (y.dtype.kind == "f" and (y % 1).any()) for y in labels.values()):
+        return {split: torch.tensor(y.astype(float)).to(torch.get_default_dtype()) for split, y in labels.items()}, None
+    distinct = {split: np.unique(y, return_inverse=True) for split, y in labels.items()}
+    spelled = {split: [_spell(value) for value in values.tolist()] for split, (values, _) in distinct.items()}
+    found = [name for names in spelled.values() for name in names]
+    if found and not known and all(y.dtype.kind in "biuf" and y.min() >= 0 and y.max() < 1000 for y in labels.values()):
+        found = [str(number) for number in range(max(map(int, found)) + 1)]  # class numbers keep their values
+    classes: dict[str, str] = {}
+    for name in [*(known or ()), *sorted(found, key=natural)]:
+        classes.setdefault(fold(name), name)
+    numbers = {key: number for number, key in enumerate(classes)}
+    return {
+        split: torch.tensor([numbers[fold(name)] for name in spelled[split]])[inverse]
+        for split, (_, inverse) in distinct.items()
+    }, list(classes.values()) or None
+
+
+def _spell(label: Any) -> str:
+    return label.decode() if isinstance(label, bytes) else label if isinstance(label, str) else str(int(label))
+
+
+def _checked(part: Part) -> np.ndarray:
+    labels = np.atleast_1d(np.asarray(part.labels))
+    if len(labels) != len(part.values):
+        raise ValueError(f"{part.name} has {len(part.values)} examples but {len(labels)} labels. Give one for each.")
+    if labels.dtype.kind == "O" and all(isinstance(label, str) for label in labels):
+        labels = labels.astype(str)
+    if labels.dtype.kind not in "biufUS" or (labels.dtype.kind == "f" and not np.isfinite(labels).all()):
+        raise ValueError(f"The labels of {part.name} must be finite numbers or text. Fill in any that are missing.")
+    return labels.reshape(-1) if labels.size == len(labels) else labels
