@@ -1,1 +1,32 @@
-"""Latent-variable and autoregressive generative models."""
+"""Latent-variable and autoregressive generative models, with parts that you can swap."""
+
+from lvm import data, distributions, functional, likelihoods, nn, plot
+from lvm.data import binarize, to_levels
+from lvm.decoders import Decoder
+from lvm.encoders import GaussianEncoder
+from lvm.evaluation import latent_usage, log_likelihood
+from lvm.models import VAE, StackedVAE
+from lvm.objectives import ELBO, IWAE, MaximumLikelihood
+from lvm.priors import MixturePrior, StandardNormal
+
+__all__ = [
+    "ELBO",
+    "IWAE",
+    "VAE",
+    "Decoder",
+    "GaussianEncoder",
+    "MaximumLikelihood",
+    "MixturePrior",
+    "StackedVAE",
+    "StandardNormal",
+    "binarize",
+    "data",
+    "distributions",
+    "functional",
+    "latent_usage",
+    "likelihoods",
+    "log_likelihood",
+    "nn",
+    "plot",
+    "to_levels",
+]

@@ -34,8 +34,10 @@ class Joint(NamedTuple):
     """log p(x | z), shaped (samples, batch)."""
     log_prior: Layers
     """Each shaped (samples, batch)."""
-    priors: tuple[Distribution | None, ...]
-    """Each layer's prior; None where it depends on latents that q draws later, so that no closed-form KL applies."""
+    priors: tuple[Distribution, ...]
+    """What each layer was scored under: unbatched, or with a first axis of samples × batch."""
+    closed_form: tuple[bool, ...]
+    """False for a layer whose prior depends on latents that q draws after it: its closed-form KL would be biased."""
     observation: Distribution
     """p(x | z). The first axis is samples × batch."""
 

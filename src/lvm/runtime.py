@@ -15,12 +15,12 @@ def device_of(module: nn.Module) -> torch.device:
     return torch.device("cpu")
 
 
-def dtype_of(module: nn.Module) -> torch.dtype:
-    """Return the dtype of a module's first floating-point tensor, or torch's default if it has none."""
+def dtype_of(module: nn.Module, default: torch.dtype | None = None) -> torch.dtype:
+    """Return the dtype of a module's first floating-point tensor; if it has none, ``default`` or torch's default."""
     for tensor in chain(module.parameters(), module.buffers()):
         if tensor.is_floating_point():
             return tensor.dtype
-    return torch.get_default_dtype()
+    return default or torch.get_default_dtype()
 
 
 def widen(tensor: Tensor) -> Tensor:

@@ -1,0 +1,33 @@
+"""Distributions that own no parameters, and checked operations on any torch distribution."""
+
+from lvm.distributions.discretized import GaussianPixels, LogisticMixturePixels
+from lvm.distributions.operations import (
+    closed_form_kl,
+    diagonal_normal,
+    draw,
+    is_discrete,
+    log_density,
+    log_density_by_dimension,
+    mean_of,
+    shape_of,
+)
+from lvm.distributions.pixels import BernoulliPixels, CategoricalPixels, Pixels, check_pixels, pixel_dtype, to_unit
+
+__all__ = [
+    "BernoulliPixels",
+    "CategoricalPixels",
+    "GaussianPixels",
+    "LogisticMixturePixels",
+    "Pixels",
+    "check_pixels",
+    "closed_form_kl",
+    "diagonal_normal",
+    "draw",
+    "is_discrete",
+    "log_density",
+    "log_density_by_dimension",
+    "mean_of",
+    "pixel_dtype",
+    "shape_of",
+    "to_unit",
+]

@@ -1,0 +1,141 @@
+"""Distributions over integer levels 0..L − 1, which never give a finite score to any other value."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+from torch.nn import functional as F
+
+from lvm.functional import sum_trailing
+from lvm.runtime import free_to_read, widen
+
+
+def pixel_dtype(levels: int) -> torch.dtype:
+    """Return the dtype of samples: uint8, like the data, wherever the levels fit."""
+    return torch.uint8 if levels <= 256 else torch.int64
+
+
+def to_unit(x: Tensor, levels: int) -> Tensor:
+    """Map floating-point levels 0..L − 1 onto −1..1."""
+    return x * (2 / (levels - 1)) - 1
+
+
+def check_pixels(x: Tensor, levels: int) -> None:
+    """Raise a ``ValueError`` that names the fix unless every value is a whole number in 0..levels − 1."""
+    if x.numel() == 0:
+        return
+    low, high = (bound.item() for bound in x.detach().to(torch.promote_types(x.dtype, torch.uint8)).aminmax())
+    whole = not x.is_floating_point() or torch.equal(x, x.round())
+    if whole and low >= 0 and high < levels:
+        return
+    if not x.isfinite().all():
+        problem = "values that are not finite. Remove them from the data."
+    elif low < 0:
+        problem = f"values down to {low:g}. Leave out any normalisation: the likelihood rescales by itself."
+    elif not whole:
+        convert = "lvm.binarize(x)" if levels == 2 else f"lvm.to_levels(x, {levels})"
+        problem = f"fractions from {low:g} to {high:g}. Use {convert} on floats in 0..1, such as ToTensor gives."
+    else:
+        convert = "data.binarize()" if levels == 2 else f"data.quantize({levels})"
+        needed = 256 if high < 256 else int(high) + 1
+        problem = f"values up to {high:g}. Use {convert}, or a likelihood such as Categorical({needed})."
+    expected = "0 or 1" if levels == 2 else f"whole numbers from 0 to {levels - 1}"
+    raise ValueError(f"A likelihood with {levels} levels expects pixels that are {expected}, got {problem}")
+
+
+def draw_index(logits: Tensor, sample_shape: Sequence[int] = ()) -> Tensor:
+    """Draw indices along the last axis by inverting the CDF, which takes one random number for each draw."""
+    cdf = logits.softmax(-1).cumsum(-1)
+    uniform = torch.rand(*sample_shape, *cdf.shape[:-1], 1, dtype=cdf.dtype, device=cdf.device)
+    return (cdf[..., :-1] <= uniform * cdf[..., -1:]).sum(-1)
+
+
+class Pixels(Distribution):
+    """A distribution over whole examples of integer levels. A subclass gives `log_mass` and `draw`.
+
+    Args:
+        batch_shape: (N,) for N distributions, or () for one.
+        event_shape: the shape of one example, channels first.
+        levels: the number of levels.
+    """
+
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+
+    def __init__(self, batch_shape: Sequence[int], event_shape: Sequence[int], levels: int) -> None:
+        super().__init__(torch.Size(batch_shape), torch.Size(event_shape), validate_args=False)
+        self.levels = levels
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(constraints.integer_interval(0, self.levels - 1), len(self.event_shape))
+
+    def log_mass(self, value: Tensor) -> Tensor:
+        """Return unchecked log-probabilities with as many axes as ``value``, whose sum over an example is its score."""
+        raise NotImplementedError
+
+    def draw(self, sample_shape: torch.Size, temperature: float) -> Tensor:
+        """Return levels in any dtype, shaped sample_shape + batch_shape + event_shape."""
+        raise NotImplementedError
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """Score whole examples. A value that is no level raises on the CPU, and gives NaN where reading would stall."""
+        keep = value.ndim - len(self.event_shape)
+        if keep < 0 or value.shape[keep:] != self.event_shape:
+            raise ValueError(f"Expected examples shaped {tuple(self.event_shape)}, got a tensor {tuple(value.shape)}.")
+        if free_to_read(value):
+            check_pixels(value, self.levels)
+            return self._sum(self.log_mass(value))
+        nearest = widen(value).nan_to_num().round().clamp(0, self.levels - 1)
+        return torch.where(self._sum(nearest != value) == 0, self._sum(self.log_mass(nearest)), torch.nan)
+
+    def _sum(self, terms: Tensor) -> Tensor:
+        return sum_trailing(terms, terms.ndim - len(self.event_shape))
+
+    def sample(self, sample_shape: Sequence[int] = (), temperature: float = 1.0) -> Tensor:
+        """Draw levels. A temperature divides logits and multiplies scales; at 1 the draws follow `log_prob`."""
+        if not temperature > 0:
+            raise ValueError(f"The temperature must be above 0, got {temperature}.")
+        with torch.no_grad():
+            return self.draw(torch.Size(sample_shape), temperature).to(pixel_dtype(self.levels))
+
+
+class BernoulliPixels(Pixels):
+    """Independent binary pixels, from logits shaped like a batch of data."""
+
+    def __init__(self, logits: Tensor) -> None:
+        super().__init__(logits.shape[:1], logits.shape[1:], 2)
+        self.logits = logits
+
+    @property
+    def mean(self) -> Tensor:
+        return self.logits.sigmoid()
+
+    def log_mass(self, value: Tensor) -> Tensor:
+        return F.logsigmoid((2 * value.to(self.logits.dtype) - 1) * self.logits)
+
+    def draw(self, sample_shape: torch.Size, temperature: float) -> Tensor:
+        probs = (self.logits / temperature).sigmoid()
+        return torch.rand(sample_shape + probs.shape, dtype=probs.dtype, device=probs.device) < probs
+
+
+class CategoricalPixels(Pixels):
+    """Independent pixels with a free probability for each level, from logits shaped (batch, *example, levels)."""
+
+    def __init__(self, logits: Tensor) -> None:
+        super().__init__(logits.shape[:1], logits.shape[1:-1], logits.shape[-1])
+        self.logits = logits
+
+    @property
+    def mean(self) -> Tensor:
+        probs = self.logits.softmax(-1)
+        return (probs * torch.arange(self.levels, device=probs.device)).sum(-1)
+
+    def log_mass(self, value: Tensor) -> Tensor:
+        shape = torch.broadcast_shapes(value.shape, self.logits.shape[:-1])
+        index = value.long().expand(shape).unsqueeze(-1)
+        return self.logits.log_softmax(-1).expand(*shape, -1).gather(-1, index).squeeze(-1)
+
+    def draw(self, sample_shape: torch.Size, temperature: float) -> Tensor:
+        return draw_index(self.logits / temperature, sample_shape)

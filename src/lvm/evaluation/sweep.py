@@ -1,0 +1,89 @@
+"""One pass of a model over data, in pieces whose size does not depend on the data or the number of samples."""
+
+from collections.abc import Callable, Iterator, Sized
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from lvm.batching import Batch, Examples, as_source, batches, check_levels, for_model
+from lvm.distributions import check_pixels
+from lvm.protocols import levels_of
+from lvm.runtime import device_of, evaluating, seeded
+
+_READ = 256  # examples read from the data at a time
+
+
+@contextmanager
+def measuring(model: nn.Module, seed: int) -> Iterator[None]:
+    """Run a block in eval mode and full precision, without gradients, on noise of its own."""
+    device = device_of(model)
+    with ExitStack() as stack:
+        for manager in (torch.no_grad(), evaluating(model), seeded(seed, device)):
+            stack.enter_context(manager)
+        if torch.amp.is_autocast_available(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield
+
+
+def _rows_that_fit(model: nn.Module, probe: Callable[..., Any], x: Tensor, context: Tensor | None) -> int:
+    """Return how many (example, sample) pairs to run at once, from the largest tensor that one of them makes."""
+    sizes = [x.numel()]
+
+    def note(module: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            sizes.append(output.numel())
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_hook(note))
+        probe(x, context)
+    # A CPU is fastest on pieces that fit its cache, but needs a few rows to reuse each weight that it reads.
+    cached = 2**20 if x.device.type == "cpu" else 2**25
+    return max(1, min(cached // max(sizes), 8192), min(2**23 // max(sizes), 32))
+
+
+def sweep(
+    model: nn.Module, data: Examples, samples: int, probe: Callable[..., Any], label: str | None
+) -> Iterator[tuple[Tensor, Tensor | None, list[int]]]:
+    """Yield each example once, in order, as (x, context, numbers of samples that add up to ``samples``).
+
+    Args:
+        model: gives the device, the levels, and whether labels are contexts.
+        data: the examples.
+        samples: how many each example is to get.
+        probe: runs the model once on (x, context), to find how much memory that takes.
+        label: of the progress bar, which shows on a terminal once a second has passed. None hides it.
+    """
+    if not isinstance(samples, int) or samples < 1:
+        raise ValueError(f"The number of samples must be a whole number from 1 up, got {samples!r}.")
+    check_levels(model, data)
+    stream = (_checked(model, batch) for batch in batches(data, _READ))
+    first = next(stream, None)
+    if first is None:
+        raise ValueError("The data has no examples.")
+    rows = _rows_that_fit(model, probe, first[0][:1], None if first[1] is None else first[1][:1])
+    size = min(rows, max(rows // samples, 16))
+    source = as_source(data)
+    total = len(source) if isinstance(source, Sized) else None
+    with tqdm(total=total, desc=label, unit="example", delay=1, leave=False, disable=None if label else True) as bar:
+        for x, context in chain([first], stream):
+            for start in range(0, len(x), size):
+                piece = x[start : start + size]
+                step = rows // len(piece)
+                counts = [min(step, samples - done) for done in range(0, samples, step)]
+                yield piece, None if context is None else context[start : start + size], counts
+                bar.update(len(piece))
+
+
+def _checked(model: nn.Module, batch: Batch) -> Batch:
+    levels = levels_of(model)
+    if levels is not None:
+        check_pixels(batch[0], levels)
+    elif not batch[0].isfinite().all():
+        raise ValueError("The data has values that are not finite. Remove them.")
+    return for_model(model, batch, device_of(model))

@@ -1,0 +1,109 @@
+"""Bounds, divergences and gradient estimators, as plain functions of tensors."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def sum_trailing(tensor: Tensor, keep: int = 1) -> Tensor:
+    """Sum all but the first ``keep`` axes.
+
+    Example:
+        >>> sum_trailing(torch.ones(2, 3, 4))
+        tensor([12., 12.])
+    """
+    return tensor.flatten(keep).sum(keep) if tensor.ndim > keep else tensor
+
+
+def repeat_batch(tensor: Tensor, samples: int) -> Tensor:
+    """Repeat a (batch, ...) tensor to (samples × batch, ...), in the order of flattened latents."""
+    return tensor.expand(samples, *tensor.shape).flatten(0, 1)
+
+
+def positive(raw: Tensor) -> Tensor:
+    """Return softplus(raw) + 1e-5: a scale whose square and reciprocal stay finite for any raw value."""
+    return torch.nn.functional.softplus(raw) + 1e-5
+
+
+def gaussian_kl(
+    loc: Tensor, scale: Tensor, prior_loc: Tensor | float = 0.0, prior_scale: Tensor | float = 1.0
+) -> Tensor:
+    """Return KL(N(loc, scale²) ‖ N(prior_loc, prior_scale²)) for each element. Scales are standard deviations.
+
+    Example:
+        >>> gaussian_kl(torch.ones(20), torch.ones(20)).sum()
+        tensor(10.)
+    """
+    ratio, shift = scale / prior_scale, (loc - prior_loc) / prior_scale
+    return 0.5 * (ratio.square() + shift.square() - 1) - ratio.log()
+
+
+def importance_bound(log_weights: Tensor) -> Tensor:
+    """Return the log of the mean weight, which bounds log p(x) from below in expectation, more tightly as K grows.
+
+    Burda, Grosse and Salakhutdinov (2016), "Importance Weighted Autoencoders".
+
+    Args:
+        log_weights: log p(x, z_k) − log q(z_k | x) for K samples, shaped (K, batch).
+
+    Example:
+        >>> importance_bound(torch.tensor([[2.0], [6.0]]).log()).exp()
+        tensor([4.])
+    """
+    return log_weights.logsumexp(0) - math.log(len(log_weights))
+
+
+def effective_sample_size(log_weights: Tensor) -> Tensor:
+    """Return (Σ w)² / Σ w², between 1 and K, from log-weights shaped (K, batch)."""
+    return log_weights.softmax(0).square().sum(0).reciprocal()
+
+
+def stick_the_landing(log_posterior: Tensor, score: Tensor) -> Tensor:
+    """Return log q with the same value, but with a gradient that flows only through the latents.
+
+    Roeder, Wu and Duvenaud (2017), "Sticking the Landing".
+
+    Args:
+        log_posterior: log q of reparameterised latents.
+        score: log q of the same latents, all detached, the conditioning ones too.
+    """
+    return log_posterior - (score - score.detach())
+
+
+def score_factor(score: Tensor) -> Tensor:
+    """Return ones whose gradient is that of ``score``, the log q of detached latents.
+
+    A term f(z) times this factor keeps its value and gains the score-function gradient f(z) ∇ log q(z).
+    Foerster et al. (2018), "DiCE: The Infinitely Differentiable Monte Carlo Estimator".
+    """
+    return (score - score.detach()).exp()
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, log_posterior: Tensor, *latents: Tensor) -> tuple[Tensor, ...]:
+        return torch.zeros_like(log_posterior), log_posterior.clone(), *(z.clone() for z in latents)
+
+    @staticmethod
+    def backward(ctx: Any, token: Tensor, *gradients: Tensor) -> tuple[Tensor, ...]:
+        total = token.sum(0)
+        weights = token / torch.where(total == 0, 1.0, total)  # an example that the loss leaves out has no weights
+        return tuple(g * weights.reshape(weights.shape + (1,) * (g.ndim - 2)) for g in gradients)
+
+
+def dreg_gate(log_posterior: Tensor, latents: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Make a plain ``backward()`` of `importance_bound` give the doubly reparameterised gradient (DReG).
+
+    Values pass unchanged. On the way back, what flows into the latents is weighted by the normalised importance weights
+    a second time. Score the returned latents under p, and subtract the returned log q from the result.
+    Tucker et al. (2019), "Doubly Reparameterized Gradient Estimators for Monte Carlo Objectives".
+
+    Args:
+        log_posterior: the joint log q from `stick_the_landing`, shaped (samples, batch).
+        latents: by layer, each shaped (samples, batch, ...).
+    """
+    # The zero token enters the log-weights, so its gradient is proportional to the importance weights.
+    token, log_posterior, *gated = _Gate.apply(log_posterior, *latents)
+    return log_posterior - token, tuple(gated)

@@ -1,0 +1,90 @@
+"""Turning pixels and contexts into the floats that a network reads."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lvm.distributions import to_unit
+from lvm.runtime import free_to_read
+
+Shape = int | Sequence[int]
+
+
+def as_shape(shape: Shape) -> tuple[int, ...]:
+    """Return a size, or a sequence of sizes, as a tuple."""
+    sizes = tuple(map(int, shape if isinstance(shape, Sequence) else (shape,)))
+    if not sizes or min(sizes) < 1:
+        raise ValueError(f"A shape needs sizes of at least 1, got {shape}.")
+    return sizes
+
+
+def check_input(network: nn.Module, x: Tensor, shape: tuple[int, ...]) -> None:
+    """Raise a ``ValueError`` unless x is a batch of examples of this shape."""
+    if tuple(x.shape[1:]) != shape:
+        expected = ", ".join(map(str, shape))
+        raise ValueError(f"{type(network).__name__} expects input shaped (batch, {expected}), got {tuple(x.shape)}.")
+
+
+class _FloatOutput(nn.Module):
+    """A module without parameters whose output still follows ``.double()`` and the like."""
+
+    like: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("like", torch.empty(0), persistent=False)
+
+
+class Rescale(_FloatOutput):
+    """Map levels 0..L − 1 of any dtype onto floats in −1..1.
+
+    Example:
+        >>> Rescale(256)(torch.tensor([0, 255], dtype=torch.uint8))
+        tensor([-1.,  1.])
+    """
+
+    def __init__(self, levels: int) -> None:
+        super().__init__()
+        if levels < 2:
+            raise ValueError(f"Rescale needs at least 2 levels, got {levels}.")
+        self.levels = levels
+
+    def forward(self, x: Tensor) -> Tensor:
+        return to_unit(x.to(self.like.dtype), self.levels)
+
+
+class Context(_FloatOutput):
+    """Check a network's context, and return it as floats shaped (batch, *shape).
+
+    Args:
+        shape: an int n takes integer labels in 0..n − 1, shaped (batch,), which become one-hot, or vectors shaped
+            (batch, n). A tuple takes tensors of that shape. None takes no context, and returns None.
+
+    Example:
+        >>> Context(3)(torch.tensor([2]), batch=1)
+        tensor([[0., 0., 1.]])
+    """
+
+    def __init__(self, shape: Shape | None) -> None:
+        super().__init__()
+        self.shape = None if shape is None else as_shape(shape)
+        self.features = 0 if self.shape is None else torch.Size(self.shape).numel()
+
+    def forward(self, context: Tensor | None, batch: int) -> Tensor | None:
+        if self.shape is None:
+            if context is not None:
+                raise ValueError(f"Got a context shaped {tuple(context.shape)}, but the network was built with none.")
+            return None
+        if context is not None and tuple(context.shape) == (batch, *self.shape):
+            return context.to(self.like.dtype)
+        takes_labels = len(self.shape) == 1
+        if context is None or not takes_labels or context.shape != (batch,) or context.is_floating_point():
+            labels = f", or integer labels shaped ({batch},)" if takes_labels else ""
+            came = "none" if context is None else f"{context.dtype} shaped {tuple(context.shape)}"
+            raise ValueError(f"Expected a context shaped {(batch, *self.shape)}{labels}, got {came}.")
+        hot = context[:, None] == torch.arange(self.features, device=context.device)
+        known = hot.any(1, keepdim=True)
+        if free_to_read(context) and not known.all():
+            raise ValueError(f"Expected labels from 0 to {self.features - 1}, got {context[~known[:, 0]][0].item()}.")
+        return torch.where(known, hot.to(self.like.dtype), torch.nan)

@@ -1,0 +1,38 @@
+"""The base of all objectives, and the one for exact models."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from lvm.parts import exact_log_prob
+from lvm.protocols import Estimate
+
+
+class Objective(nn.Module):
+    """Owns a model. ``objective(x, context=None)`` returns an `Estimate`, in any training loop."""
+
+    has_bound = True
+    """False for a model that claims no likelihood. Its ``bound`` is NaN, and ``fit`` selects by the loss."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model: Any = model
+
+    def advance(self) -> None:
+        """Move every schedule on. Call it once after each optimizer update, as ``fit`` does."""
+        for module in self.modules():
+            if module is not self and callable(getattr(type(module), "advance", None)):
+                type(module).advance(module)  # type: ignore[attr-defined]
+
+
+class MaximumLikelihood(Objective):
+    """−log p(x), for any model with an exact ``log_prob(x)``."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not hasattr(model, "log_prob"):
+            raise TypeError(f"{type(model).__name__} has no exact log_prob. Train a model with latents by lvm.ELBO.")
+        super().__init__(model)
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> Estimate:
+        log_prob = exact_log_prob(self.model, x, context)
+        return Estimate(-log_prob.mean(), log_prob.detach(), {})

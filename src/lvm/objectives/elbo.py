@@ -1,0 +1,62 @@
+"""The evidence lower bound."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from lvm.distributions import closed_form_kl
+from lvm.functional import score_factor, stick_the_landing, sum_trailing
+from lvm.objectives.variational import Variational
+from lvm.objectives.weighting import Beta, KLWeight
+from lvm.protocols import Estimate
+
+
+class ELBO(Variational):
+    """E_q[log p(x | z)] − KL(q(z | x) ‖ p(z)). The loss weighs the KL by ``beta``; the bound never does.
+
+    Args:
+        model: any model with latents.
+        samples: how many draws of z to average for each example.
+        beta: a constant, or a `KLWeight`.
+        gradient: ``"pathwise"`` reparameterises, with the closed-form KL of each layer that has one. ``"stl"``
+            (sticking the landing) samples the KL and drops its zero-mean score term, so that the variance vanishes
+            as q nears the true posterior. ``"score"`` is the score-function estimator, which needs no ``rsample``.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        samples: int = 1,
+        beta: float | KLWeight = 1.0,
+        gradient: Literal["pathwise", "stl", "score"] = "pathwise",
+    ) -> None:
+        super().__init__(model, samples, gradient, ("pathwise", "stl", "score"))
+        self.weight = beta if isinstance(beta, nn.Module) else Beta(beta)
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> Estimate:
+        encoding = self.model.observe(x, context)
+        proposal = self.model.propose(encoding, self.samples, context)
+        latents, log_posterior = proposal.latents, proposal.log_posterior
+        if self.gradient == "score":
+            latents, log_posterior = tuple(z.detach() for z in latents), self.rescore(encoding, proposal, context)
+        else:
+            self.require_pathwise(proposal)
+        if self.gradient == "stl" and torch.is_grad_enabled():
+            log_posterior = tuple(map(stick_the_landing, log_posterior, self.rescore(encoding, proposal, context)))
+        joint = self.model.score_joint(x, latents, context)
+
+        kl = []  # by layer, (samples, batch, ...)
+        for layer, (posterior, prior) in enumerate(zip(proposal.posteriors, joint.priors, strict=True)):
+            closed = self.gradient == "pathwise" and joint.closed_form[layer]
+            exact = closed_form_kl(posterior, prior, self.samples, len(x)) if closed else None
+            kl.append(log_posterior[layer] - joint.log_prior[layer] if exact is None else exact)
+        log_likelihood = joint.log_likelihood
+        if self.gradient == "score":
+            factor = score_factor(torch.stack(log_posterior).sum(0))
+            log_likelihood, kl = factor * log_likelihood, [factor * layer for layer in kl]
+
+        totals = torch.stack([sum_trailing(layer, 2) for layer in kl])  # (layers, samples, batch)
+        loss = self.weight(tuple(layer.mean((0, 1)) for layer in kl)) - log_likelihood.mean()
+        bound = (log_likelihood - totals.sum(0)).mean(0)
+        return self.estimate(loss, bound, log_likelihood, totals.mean((1, 2)).unbind(), proposal)
