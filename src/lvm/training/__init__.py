@@ -1,0 +1,22 @@
+"""``fit``, and the run folders that it writes."""
+
+from lvm.training.files import write_atomically, write_json
+from lvm.training.fitting import constant, cosine, fit, pick_device
+from lvm.training.folder import Run, read_config, read_metrics
+from lvm.training.stepper import Stepper
+from lvm.training.weights import load_weights, save_weights
+
+__all__ = [
+    "Run",
+    "Stepper",
+    "constant",
+    "cosine",
+    "fit",
+    "load_weights",
+    "pick_device",
+    "read_config",
+    "read_metrics",
+    "save_weights",
+    "write_atomically",
+    "write_json",
+]

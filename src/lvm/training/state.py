@@ -1,0 +1,164 @@
+"""What training keeps beside the weights: running means, the weight average, and what a forward pass changes."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lvm.runtime import has_values, widen
+from lvm.training.identity import IMPLEMENTATION, attributes_of, key_of
+
+
+class Means:
+    """Means over examples, summed on the device until they are read."""
+
+    def __init__(self) -> None:
+        self.sums: dict[tuple[str, ...], Tensor] = {}
+        """For each set of terms, their sums and then the number of examples."""
+
+    def add(self, terms: dict[str, Tensor], examples: int, finite: Tensor | bool = True) -> None:
+        """Add the means of a batch, unless ``finite`` is a false tensor."""
+        values = torch.stack([*terms.values(), torch.ones_like(terms["loss"])])
+        values = (values if values.is_mps else values.double()) * examples
+        if isinstance(finite, Tensor):
+            values = values.where(finite, 0.0)
+        names = tuple(terms)
+        self.sums[names] = self.sums[names].to(values) + values if names in self.sums else values
+
+    def read(self, prefix: str) -> dict[str, float]:
+        """Return the mean of each term."""
+        totals: dict[str, float] = defaultdict(float)
+        counts: dict[str, float] = defaultdict(float)
+        for names, sums in self.sums.items():
+            *values, examples = sums.tolist()
+            for name, value in zip(names, values, strict=True):
+                totals[name] += value
+                counts[name] += examples
+        return {prefix + name: total / counts[name] for name, total in totals.items() if counts[name]}
+
+
+class Average:
+    """An exponential moving average of parameters. Like Adam's moments, it is corrected for its start."""
+
+    def __init__(self, parameters: list[Tensor], decay: float) -> None:
+        self.parameters, self.decay = [parameter for parameter in parameters if parameter.requires_grad], decay
+        self.values = [parameter.detach().clone() for parameter in self.parameters]
+        self.mass = widen(self.values[0].new_zeros(()))
+        """Σ decay^age over the updates so far."""
+
+    @torch.no_grad()
+    def update(self, finite: Tensor | bool) -> None:
+        """Take in the current parameters, unless ``finite`` is a false tensor."""
+        mass = self.mass * self.decay + 1
+        if isinstance(finite, Tensor):
+            self.mass = mass.where(finite, self.mass)
+            torch._foreach_lerp_(self.values, self.parameters, [finite / mass] * len(self.values))
+        else:
+            self.mass = mass
+            torch._foreach_lerp_(self.values, self.parameters, 1 / mass.item())
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Put the average in place of the parameters for the block."""
+        latest = [parameter.detach().clone() for parameter in self.parameters]
+        try:
+            with torch.no_grad():
+                torch._foreach_copy_(self.parameters, self.values)
+            yield
+        finally:
+            with torch.no_grad():
+                torch._foreach_copy_(self.parameters, latest)
+
+
+class Statistics:
+    """A way back for the tensors that a forward pass may change: buffers, and parameters without gradients."""
+
+    def __init__(self, module: nn.Module) -> None:
+        # Held by owner and name, because a module may assign a new tensor rather than update the old one.
+        self.slots = [(owner, name) for owner in module.modules() for name in owner._buffers]
+        for owner in module.modules():
+            self.slots += [
+                (owner, name) for name, item in owner.named_parameters(recurse=False) if not item.requires_grad
+            ]
+        self.watched = [slot for slot in self.slots if _starts_finite(getattr(*slot))]  # a mask may hold −inf
+        self.saved: list[tuple[Tensor | None, Tensor | None]] = []
+
+    def save(self) -> None:
+        """Remember the tensors as they are."""
+        tensors = [getattr(*slot) for slot in self.slots]
+        self.saved = [(tensor, None if tensor is None else tensor.detach().clone()) for tensor in tensors]
+
+    def magnitudes(self) -> list[Tensor]:
+        """Return scalars that are all finite if the tensors still are."""
+        tensors = [getattr(*slot).detach() for slot in self.watched]
+        return list(torch._foreach_norm(tensors, torch.inf)) if tensors else []
+
+    @torch.no_grad()
+    def restore(self, unless: Tensor | None = None) -> None:
+        """Go back to what was remembered, unless a flag on the device is set."""
+        for slot, (tensor, old) in zip(self.slots, self.saved, strict=True):
+            new = getattr(*slot)
+            if unless is None:
+                if tensor is not None and old is not None:
+                    tensor.data = old if tensor.shape != old.shape else tensor.data.copy_(old)
+                setattr(*slot, tensor)
+            elif old is not None and new is not None and new.shape == old.shape:
+                new.data.copy_(new.where(unless, old))
+
+
+def _starts_finite(tensor: Tensor | None) -> bool:
+    if tensor is None or not tensor.is_floating_point() or not tensor.numel():
+        return False
+    return not has_values(tensor) or bool(tensor.isfinite().all())
+
+
+class Attributes:
+    """The public numbers, flags and tensors that training changes outside ``state_dict``, such as a Python counter."""
+
+    def __init__(self, objective: nn.Module) -> None:
+        self.modules = {key_of(name): module for name, module in objective.named_modules()}
+        self.start = {key: (value, getattr(value, "_version", 0)) for key, value in self._current().items()}
+
+    def changed(self) -> dict[str, Any]:
+        """Return those that are not as they were when training started."""
+        return {
+            key: value
+            for key, value in self._current().items()
+            if key not in self.start
+            or self.start[key][0] is not value
+            or self.start[key][1] != getattr(value, "_version", 0)
+        }
+
+    def load(self, values: dict[str, Any], device: torch.device) -> None:
+        """Set them from a checkpoint."""
+        for key, value in values.items():
+            owner, _, name = key.rpartition(".")
+            self.start.pop(key, None)
+            if owner in self.modules:
+                setattr(self.modules[owner], name, value.to(device) if isinstance(value, Tensor) else value)
+
+    def _current(self) -> dict[str, Any]:
+        return {
+            f"{owner}.{name}": value
+            for owner, module in self.modules.items()
+            for name, value in attributes_of(module).items()
+            if isinstance(value, Tensor | int | float | str | None)
+        }
+
+
+def load_optimizer(optimizer: Optimizer, saved: dict[str, Any], keep_settings: bool) -> None:
+    """Load an optimizer's state, keeping its kernels, which depend on the device, and perhaps all its settings."""
+    groups = optimizer.state_dict()["param_groups"]
+    if not keep_settings:
+        for group, old in zip(groups, saved["param_groups"], strict=True):
+            group.update({name: value for name, value in old.items() if name not in IMPLEMENTATION})
+    optimizer.load_state_dict({**saved, "param_groups": groups})
+    # Files hold row-major tensors, but a fused kernel pairs a moment with its parameter by place in memory.
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items() if isinstance(parameter, Tensor) else ():
+            if isinstance(value, Tensor) and value.ndim > 1 and value.shape == parameter.shape:
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

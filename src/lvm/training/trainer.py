@@ -1,0 +1,283 @@
+"""The training loop: steps, rows of the log, validation and checkpoints."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from lvm.runtime import evaluating
+from lvm.training.feed import Feed, reseed
+from lvm.training.files import encode_state, jsonable, write_atomically
+from lvm.training.folder import CHECKPOINT, WEIGHTS, Row, Run, append_row, rewind_rows, sync_rows, write_if_changed
+from lvm.training.identity import key_of
+from lvm.training.signals import HeldSignals, Interrupted
+from lvm.training.state import Attributes, Means, load_optimizer
+from lvm.training.stepper import Stepper
+from lvm.training.weights import load_state, snapshot, state_of
+
+Schedule = Callable[[float], float]
+Update = Callable[[Stepper, Tensor, Tensor | None], None]
+Callback = Callable[[Run, Row], None]
+
+SAVE_SECONDS = 180.0
+ROW_STEPS = 50
+PATIENCE = 10
+"""How many non-finite steps in a row end a run."""
+
+
+def say(message: str) -> None:
+    """Print a notice, clear of any progress bar."""
+    tqdm.write(message, file=sys.stderr)
+
+
+class Trainer:
+    """Holds everything that a checkpoint holds, and moves it forward."""
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        train: Feed,
+        valid: Feed | None,
+        epochs: int | None,
+        steps: int | None,
+        schedule: Schedule,
+        update: Update,
+        callbacks: Sequence[Callback],
+    ) -> None:
+        self.stepper, self.train, self.valid = stepper, train, valid
+        self.objective, self.model = stepper.objective, train.model
+        self.epochs, self.steps, self.length = epochs, steps, train.length(steps)
+        self.schedule, self.update, self.callbacks = schedule, update, callbacks
+        self.rates = [float(group["lr"]) for group in stepper.optimizer.param_groups]
+        self.attributes = Attributes(self.objective)
+        self.signals = HeldSignals()
+        self.run = Run(self.objective)
+        self.epoch, self.position = 0, 0
+        """The epoch under way, from 0, and how many of its batches are done."""
+        self.logged = 0
+        """The step of the last row."""
+        self.lr = self.rates[0]
+        self.best_weights: dict[str, Any] | None = None
+        self.total = self._planned()
+        self._clock = self._saved_at = time.monotonic()
+
+    @property
+    def finished(self) -> bool:
+        """Whether there is nothing left to do."""
+        ended = self.run.steps >= self.total or (self.run.stopping and self.position >= self.length)
+        return ended and self.logged == self.run.steps
+
+    def train_to_end(self, progress: bool) -> None:
+        """Train. An interruption saves first."""
+        self.objective.train()
+        self._clock = self._saved_at = time.monotonic()
+        interval = 0.2 if sys.stderr.isatty() else 5.0
+        bar = tqdm(total=self.total, initial=self.run.steps, unit="step", mininterval=interval, disable=not progress)
+        with self.signals, bar, torch.enable_grad():
+            try:
+                self._after_step(bar)  # an interruption may have come between a step and its row
+                while not self.finished:
+                    self._train_epoch(bar)
+            except BaseException as error:
+                asked = isinstance(error, Interrupted | KeyboardInterrupt) or self.signals.pending is not None
+                if asked and self.run.folder is not None and self.run.steps and not self.stepper.midway:
+                    self.save()
+                    say(f"Interrupted. Saved step {self.run.steps} in {self.run.folder}; the same command resumes.")
+                raise
+            finally:
+                self._set_rates(1.0)
+                self.objective.zero_grad()
+
+    def _train_epoch(self, bar: tqdm) -> None:
+        if self.position >= self.length:
+            self.epoch, self.position = self.epoch + 1, 0
+        left = min(self.length - self.position, self.total - self.run.steps)
+        for x, context in islice(self.train.epoch(self.epoch, self.position), left):
+            factor = float(self.schedule(self.run.steps / self.total))
+            if not 0 <= factor < math.inf:
+                raise ValueError(f"The schedule gave {factor} at step {self.run.steps}. It must give a factor ≥ 0.")
+            self._set_rates(factor)
+            self.update(self.stepper, x, context)
+            self.lr = self.rates[0] * factor
+            self.run.steps, self.position = self.run.steps + 1, self.position + 1
+            self.stepper.midway = False
+            bar.update()
+            self._after_step(bar)
+        self.train.checked = True
+
+    def _after_step(self, bar: tqdm) -> None:
+        closing = self.position >= self.length or self.run.steps >= self.total
+        due = closing or self.position % min(ROW_STEPS, max(self.total // 10, 1)) == 0
+        if (due or not self.stepper.deferred) and self.stepper.streak >= min(PATIENCE, self.total):
+            raise FloatingPointError(
+                f"Training stopped at step {self.run.steps}: {int(self.stepper.streak)} steps in a row were skipped, "
+                f"because {self.stepper.fault()} was not finite. They changed nothing. Check that term and the data, "
+                "or lower the learning rate."
+            )
+        if due and self.logged < self.run.steps:
+            row = self._log(closing)
+            shown = [key for key in ("epoch", "train/loss", "valid/bound") if row.get(key) is not None]
+            bar.set_postfix_str(", ".join(f"{key} {row[key]:.5g}" for key in shown), refresh=False)
+            if closing:
+                self.save()
+        if time.monotonic() - self._saved_at > SAVE_SECONDS:
+            self.save()
+        self.signals.check()
+
+    def _log(self, closing: bool) -> Row:
+        row: Row = {"step": self.run.steps, "epoch": self.epoch + 1, "lr": self.lr}
+        row |= self.stepper.means.read("train/")
+        if skipped := int(self.stepper.skipped):
+            row["train/skipped"] = skipped
+        weights = None
+        if closing and self.valid is not None:
+            with self._averaged():
+                row |= self._validate(self.valid)
+                if self._score(row) > self._score(self.run.best):
+                    weights = snapshot(self.model)
+        reseed(self.stepper.device, self.train.seed, "callbacks", self.run.steps)
+        with evaluating(self.objective):
+            for callback in self.callbacks:
+                callback(self.run, row)
+        row = jsonable(row)
+
+        self.stepper.midway = True
+        if self.run.folder is not None:
+            append_row(self.run.folder, row)
+        if weights is not None:
+            self.run.best, self.best_weights = row, weights
+        self.run.history.append(row)
+        self.stepper.means, self.stepper.skipped, self.logged = Means(), 0, self.run.steps
+        self.stepper.midway = False
+        return row
+
+    def _validate(self, valid: Feed) -> Row:
+        means = Means()
+        self.stepper.statistics.save()
+        try:
+            with evaluating(self.objective), torch.no_grad():
+                for x, context in valid.fixed():
+                    means.add(self.stepper.measure(x, context)[1], len(x))
+                    self.signals.check()
+        finally:
+            self.stepper.statistics.restore()
+        return means.read("valid/")
+
+    @staticmethod
+    def _score(row: Row | None) -> float:
+        key, sign = ("valid/bound", 1) if row and "valid/bound" in row else ("valid/loss", -1)
+        value = None if row is None else row.get(key)
+        return sign * value if value is not None and math.isfinite(value) else -math.inf
+
+    def _set_rates(self, factor: float) -> None:
+        for group, rate in zip(self.stepper.optimizer.param_groups, self.rates, strict=True):
+            group["lr"] = rate * factor
+
+    def _planned(self) -> int:
+        """Return the step at which the epochs or the steps end, whichever is first."""
+        ends = [] if self.steps is None else [self.steps]
+        if self.epochs is not None:
+            ends.append(self.run.steps + (self.epochs - self.epoch) * self.length - min(self.position, self.length))
+        return min(ends)
+
+    def _averaged(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.stepper.average is None else self.stepper.average.applied()
+
+    def result(self) -> dict[str, Any]:
+        """Return the model's weights at the best validation, or else the last ones."""
+        if self.best_weights is not None:
+            return self.best_weights
+        with self._averaged():
+            return snapshot(self.model)
+
+    def _stateful(self) -> dict[str, Any]:
+        helpers = {"update": self.update} | {f"callback {index}": item for index, item in enumerate(self.callbacks)}
+        return {f"{name} {type(item).__name__}": item for name, item in helpers.items() if hasattr(item, "state_dict")}
+
+    def save(self) -> None:
+        """Write the checkpoint, and then the weights, which can be written again from it."""
+        now, stepper = time.monotonic(), self.stepper
+        self.run.train_seconds += now - self._clock
+        self._clock = self._saved_at = now
+        if broken := [
+            name for name, item in self.objective.named_parameters() if item.requires_grad and not item.isfinite().all()
+        ]:
+            raise FloatingPointError(f"The optimizer made {broken[0]} non-finite. Lower the learning rate.")
+        if self.run.folder is None:
+            return
+        checkpoint = {
+            "step": self.run.steps,
+            "epoch": self.epoch,
+            "position": self.position,
+            "logged": self.logged,
+            "lr": self.lr,
+            "stopped_short_of": self.total if self.run.stopping else None,
+            "train_seconds": self.run.train_seconds,
+            "objective": state_of(self.objective),
+            "attributes": self.attributes.changed(),
+            "optimizer": stepper.optimizer.state_dict(),
+            "average": stepper.average and {"values": stepper.average.values, "mass": stepper.average.mass},
+            "means": list(stepper.means.sums.items()),
+            "skipped": int(stepper.skipped),
+            "streak": int(stepper.streak),
+            "best_row": self.run.best,
+            "best": self.best_weights,
+            "helpers": {name: helper.state_dict() for name, helper in self._stateful().items()},
+        }
+        sync_rows(self.run.folder)
+        write_atomically(self.run.folder / CHECKPOINT, encode_state(checkpoint))
+        write_if_changed(self.run.folder / WEIGHTS, encode_state(self.result()))
+
+    def load(self, checkpoint: dict[str, Any], changed: Collection[str]) -> None:
+        """Go on from a checkpoint. What has ``changed`` in the identity keeps its new value."""
+        run, stepper, folder = self.run, self.stepper, self.run.folder
+        assert folder is not None
+        kept = {name: value for name, value in state_of(self.objective).items() if key_of(name) in changed}
+        kept = {
+            name: value
+            for name, value in kept.items()
+            if value.shape == checkpoint["objective"].get(name, value).shape
+            and name in checkpoint["objective"]
+            and not _is_parameter(self.objective, name)
+        }
+        load_state(self.objective, checkpoint["objective"] | kept, str(folder / CHECKPOINT))
+        self.attributes.load(checkpoint["attributes"], stepper.device)
+        if not any(key == "optimizer" or (key.startswith("optimizer.") and key.endswith(".params")) for key in changed):
+            load_optimizer(
+                stepper.optimizer, checkpoint["optimizer"], any(key.startswith("optimizer") for key in changed)
+            )
+        self._set_rates(1.0)
+        if stepper.average is not None:
+            saved = checkpoint["average"] or {"values": stepper.average.parameters, "mass": torch.zeros(())}
+            for value, old in zip(
+                [*stepper.average.values, stepper.average.mass], [*saved["values"], saved["mass"]], strict=True
+            ):
+                value.copy_(old.detach())
+        for name, helper in self._stateful().items():
+            if name in checkpoint["helpers"]:
+                helper.load_state_dict(checkpoint["helpers"][name])
+        stepper.means.sums = dict(checkpoint["means"])
+        stepper.skipped, stepper.streak = checkpoint["skipped"], checkpoint["streak"]
+        self.epoch, self.position, self.logged, self.lr = (
+            checkpoint[key] for key in ("epoch", "position", "logged", "lr")
+        )
+        run.steps, run.train_seconds = checkpoint["step"], checkpoint["train_seconds"]
+        run.best, self.best_weights = checkpoint["best_row"], checkpoint["best"]
+        self.total = self._planned()
+        run.stopping = self.total == checkpoint["stopped_short_of"]
+        run.history = rewind_rows(folder, self.logged)
+        if not changed:
+            write_if_changed(folder / WEIGHTS, encode_state(self.result()))
+        elif not self.finished:
+            run.best, self.best_weights = None, None  # its score belongs to another run
+
+
+def _is_parameter(module: Any, name: str) -> bool:
+    return name in {n for n, p in module.named_parameters(remove_duplicate=False) if p.requires_grad}
