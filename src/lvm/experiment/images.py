@@ -1,0 +1,162 @@
+"""One run of an example that trains on images, from its flags to its report."""
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from lvm import plot
+from lvm.batching import Batch, Examples, for_model
+from lvm.data import Data, load
+from lvm.evaluation import independent_pixels, latent_usage, log_likelihood
+from lvm.experiment.settings import Settings
+from lvm.protocols import LatentModel, takes_context
+from lvm.runtime import device_of, seeded
+from lvm.training import Run, fit, load_weights, pick_device, read_config, write_json
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class Experiment:
+    """Loads the data that the flags ask for; then `build`, `fit` and `report` do the rest.
+
+    Args:
+        name: of the example. It starts the name of the default folder.
+        settings: its flags.
+    """
+
+    run: Run
+    """The record of the first `fit`, whose folder is the experiment's."""
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.name, self.settings = name, settings
+        self.arguments: dict[str, Any] = {}
+        self.runs: list[Run] = []
+        try:
+            self.device = pick_device(settings.device)
+            self.data = _with_levels(load(settings.data, settings.size), settings.levels)
+        except (ValueError, OSError) as error:  # the cause is in the flags, so a traceback would only hide it
+            raise SystemExit(f"error: {error}") from error
+        self.valid, self.test = self.data.valid.subset(settings.valid_size), self.data.test.subset(settings.eval_size)
+        print(f"{settings.data}: {len(self.data.train):,} training examples shaped {self.data.shape}, {self.form}")
+
+    @property
+    def form(self) -> str:
+        """How the pixels were prepared, in words. Scores under different forms cannot be compared."""
+        if self.data.levels == 2:
+            return "dynamically binarised" if self.data.preprocessing["binarization"] else "binary"
+        return "real-valued" if self.data.levels is None else f"{self.data.levels} levels"
+
+    @property
+    def classes(self) -> int | None:
+        """The number of classes, or None for data without labels."""
+        return len(self.data.classes) if self.data.classes and self.data.test.labels is not None else None
+
+    def path(self, name: str) -> Path:
+        """Return the path of a file in the run folder, once `fit` has made it."""
+        assert self.run.folder is not None
+        return self.run.folder / name
+
+    def build(self, make_model: Callable[..., Model], **arguments: Any) -> Model:
+        """Return ``make_model(**arguments)`` from the seed, and record the arguments for `restore`."""
+        self.arguments = arguments
+        torch.manual_seed(self.settings.seed)
+        return make_model(**arguments)
+
+    def fit(
+        self, objective: nn.Module, data: tuple[Examples, Examples] | None = None, stage: str = "", **options: Any
+    ) -> Run:
+        """Call `lvm.fit` as the flags say.
+
+        Args:
+            objective: what to train.
+            data: the training and validation data, if not the experiment's.
+            stage: the subfolder of a fit after the first.
+            options: for `lvm.fit`. They override the flags.
+        """
+        flags = self.settings
+        defaults = {name: getattr(flags, name) for name in ("epochs", "batch_size", "lr", "average", "seed")} | {
+            "out": self.path(stage) if stage else flags.out or f"runs/{self.name}-{{id}}",
+            "steps": flags.default_steps if flags.epochs is None and flags.steps is None else flags.steps,
+            "device": self.device,
+            "settings": {"example": self.name, "arguments": self.arguments},
+            "notes": {"flags": asdict(flags)},
+            "resume_anyway": flags.resume_anyway,
+        }
+        self.runs.append(fit(objective, *(data or (self.data.train, self.valid)), **defaults | options))
+        self.run = self.runs[0]
+        return self.runs[-1]
+
+    def examples(self, model: nn.Module, n: int = 32) -> Batch:
+        """Return some test examples on the model's device, with their labels if it is conditional."""
+        split = self.data.test.subset(n)
+        return for_model(model, split.batch(torch.arange(len(split))), device_of(model))
+
+    def report(self, model: nn.Module, *, likelihood: bool = True, **extra: Any) -> dict[str, Any]:
+        """Score the test data, write the pictures and result.json, print the result, and return it.
+
+        Args:
+            model: the trained model.
+            likelihood: False for a model that claims none, which is neither scored nor sampled.
+            extra: more entries for result.json.
+        """
+        flags = self.settings
+        result: dict[str, Any] = dict.fromkeys(("nll", "nll_stderr", "bits_per_dim"))
+        result |= {"conditional": takes_context(model), "test_examples": len(self.test), "form": self.form}
+        result |= {"train_seconds": sum(run.train_seconds for run in self.runs), "steps": self.run.steps}
+        self._draw(model, likelihood)
+        if likelihood:
+            result |= self._score(model)
+        write_json(self.path("result.json"), result | {"seed": flags.seed, "device": str(self.device)} | extra)
+        print(f"Pictures, weights and results are in {self.path('')}{os.sep}")
+        return result | extra
+
+    def _score(self, model: nn.Module) -> dict[str, Any]:
+        score = log_likelihood(model, self.test, self.settings.eval_samples, self.settings.seed)
+        print(f"Test, {self.form}: {score}")
+        result = {"nll": score.nll, "nll_stderr": score.stderr, "bits_per_dim": score.bits_per_dim}
+        entries: dict[str, Any] = result | {"method": score.method}
+        if self.data.levels is not None and score.bits_per_dim is not None:
+            baseline = independent_pixels(self.data.train.subset(10_000), self.test, self.data.levels)
+            print(f"Independent pixels: {baseline.nll:.2f} nats, {baseline.bits_per_dim:.4f} bits/dim")
+            entries["independent_pixels_nll"] = baseline.nll
+        if isinstance(model, LatentModel) and not getattr(model, "deterministic", False):
+            usage = latent_usage(model, self.test.subset(1000), min(max(self.settings.eval_samples // 8, 2), 32))
+            entries |= {"kl": [layer.kl for layer in usage], "active_units": [layer.active_units for layer in usage]}
+            kl, units = (" + ".join(f"{round(v, 2):g}" for v in entries[key]) for key in ("kl", "active_units"))
+            print(f"Latents: {kl} nats in {units} active units")
+        return entries
+
+    def _draw(self, model: nn.Module, sample: bool) -> None:
+        plot.curves(self.run.history, self.path("curves.png"))
+        x, context = self.examples(model)
+        with seeded(self.settings.seed, self.device):
+            if hasattr(model, "reconstruct"):
+                plot.reconstructions(model, x, self.path("reconstructions.png"), context=context)
+            if sample:
+                plot.samples(model, self.path("samples.png"), context=self._rows() if context is not None else None)
+
+    def _rows(self) -> Tensor:
+        """Return labels for a row of 8 samples of each class, up to 20 classes."""
+        return torch.arange(min(self.classes or 1, 20)).repeat_interleave(8)
+
+
+def _with_levels(data: Data, levels: int | None) -> Data:
+    if levels is None:
+        grey = len(data.shape) == 3 and data.shape[0] == 1 and data.levels is not None
+        return data.binarize() if grey else data
+    return data.binarize() if levels == 2 else data.quantize(levels)
+
+
+def restore(make_model: Callable[..., Model], folder: str | os.PathLike[str]) -> Model:
+    """Rebuild the model of an example's run with the example's model function, and load its weights."""
+    arguments = read_config(folder)["settings"].get("arguments")
+    if arguments is None:
+        raise ValueError(f"{folder} is not the run of an example. Build its model yourself and use lvm.load_weights.")
+    model = make_model(**arguments)
+    load_weights(model, folder)
+    return model

@@ -1,0 +1,62 @@
+"""The flags of the examples."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+
+@dataclass
+class Settings:
+    """The flags of every example that trains on images. An example adds its own, and its defaults, in a subclass."""
+
+    default_steps: ClassVar[int] = 1000
+    """How long to train if neither --epochs nor --steps is given, so that the time does not depend on the data."""
+
+    data: str = "fashion-mini"
+    """A name (fashion-mini, sprites, mnist, fashion-mnist, cifar10, svhn, omniglot), or a path to your own."""
+    size: tuple[int, int] | None = None
+    """Crop and resize the images to this height and width."""
+    levels: int | None = None
+    """Levels of each pixel. By default grey data is binarised (2), and colour keeps its 256."""
+    out: Path | None = None
+    """The run folder. By default one under runs/, named after the example and the run's identity."""
+    epochs: int | None = None
+    """Train for so many passes over the data."""
+    steps: int | None = None
+    """Stop after so many updates."""
+    batch_size: int = 100
+    lr: float = 2e-3
+    """Adam's learning rate, which falls to 0 on a cosine."""
+    average: float | None = None
+    """Validate and keep a moving average of the weights with this decay, such as 0.999."""
+    seed: int = 0
+    device: str = "auto"
+    """cpu, cuda, cuda:1 or mps. By default the fastest that there is."""
+    valid_size: int | None = 1000
+    """Validation examples that choose the best weights. None takes all."""
+    eval_size: int | None = None
+    """Test examples to score, chosen at random but always the same. None takes all."""
+    eval_samples: int = 1000
+    """Importance samples for each test example, where the model has latents."""
+    resume_anyway: bool = False
+    """Resume from --out even though the data, the model or the settings have changed."""
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "steps", "batch_size", "valid_size", "eval_size", "eval_samples"):
+            if (count := getattr(self, name)) is not None and count < 1:
+                raise ValueError(f"--{name.replace('_', '-')} must be at least 1, got {count}.")
+
+
+Flags = TypeVar("Flags")
+
+
+def launch(main: Callable[[Flags], object], flags: type[Flags]) -> None:
+    """Fill a dataclass from the command line, and call ``main`` with it."""
+    import tyro
+
+    try:
+        main(tyro.cli(flags, description=sys.modules[main.__module__].__doc__))
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,11 @@
+"""Pictures of samples, latents and training curves.
+
+Each function returns its picture (a Pillow image or a Matplotlib figure), and also saves it if given a path. Images may
+be grey or colour; other channels lie side by side, and a vector is drawn as a strip.
+"""
+
+from lvm.plot.canvas import figure, grid, save
+from lvm.plot.history import curves
+from lvm.plot.models import interpolations, reconstructions, samples, traversals
+
+__all__ = ["curves", "figure", "grid", "interpolations", "reconstructions", "samples", "save", "traversals"]

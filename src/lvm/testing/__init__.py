@@ -1,0 +1,1 @@
+"""Checks for your own parts and networks. Each raises an ``AssertionError`` that names the property that fails."""
