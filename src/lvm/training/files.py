@@ -114,18 +114,18 @@ def encode_state(state: Mapping[str, Any]) -> bytes:
 
 def read_state(path: Path) -> dict[str, Any]:
     """Return what ``encode_state`` was given, or the tensors of any other safetensors file, on the CPU."""
-    damaged = f"{path} is damaged, or is not a safetensors file ({{}}). Nothing was changed. Restore it from a copy."
+    damaged = f"{path} is damaged, or is not a safetensors file. Nothing was changed. Restore it from a copy."
     try:
         with safetensors.safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             header = json.loads((file.metadata() or {}).get("lvm", "null"))
     except (safetensors.SafetensorError, ValueError) as error:
-        raise ValueError(damaged.replace("{}", str(error))) from error
+        raise ValueError(damaged) from error
     if header is None:
         return tensors
     check_format(header.get("format"), path)
     if header.get("crc32") != _checksum(header.get("tree"), tensors):
-        raise ValueError(damaged.replace("{}", "its checksum does not match"))
+        raise ValueError(damaged)
 
     def unflatten(node: Any) -> Any:
         match node:
@@ -145,5 +145,6 @@ def read_state(path: Path) -> dict[str, Any]:
 def _checksum(tree: Any, tensors: dict[str, Tensor]) -> int:
     checksum = zlib.crc32(json.dumps(tree).encode())
     for name in sorted(tensors):
-        checksum = zlib.crc32(raw_bytes(tensors[name]), zlib.crc32(name.encode(), checksum))
+        checksum = zlib.crc32(f"{name} {tensors[name].dtype} {list(tensors[name].shape)}".encode(), checksum)
+        checksum = zlib.crc32(raw_bytes(tensors[name]), checksum)
     return checksum

@@ -2,9 +2,7 @@
 
 import math
 import os
-import sys
 from collections.abc import Callable, Iterable, Mapping
-from itertools import chain
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -15,10 +13,21 @@ from torch.optim import Optimizer
 
 from lvm.batching import Examples
 from lvm.runtime import device_of, dtype_of
+from lvm.training.checkpoints import restore
 from lvm.training.feed import Feed, private_noise
-from lvm.training.files import FORMAT, jsonable, write_atomically, write_json
-from lvm.training.folder import CONFIG, METRICS, Run, claimed, read_checkpoint, read_config
-from lvm.training.identity import Identity, constants_of
+from lvm.training.files import FORMAT, encode_state, jsonable, write_atomically, write_json
+from lvm.training.folder import (
+    CONFIG,
+    METRICS,
+    WEIGHTS,
+    Run,
+    claimed,
+    read_checkpoint,
+    read_config,
+    rewind_rows,
+    write_if_changed,
+)
+from lvm.training.identity import Identity
 from lvm.training.stepper import Stepper, descend_once, make_optimizer
 from lvm.training.trainer import Callback, Schedule, Trainer, Update, say
 from lvm.training.weights import listing, load_state
@@ -123,19 +132,13 @@ def fit(
         else:
             data = {"train": feed.record(), "valid": held_out and held_out.record()}
             options = jsonable({"seed": seed, "clip": clip, "average": average, "settings": settings or {}})
-            parts = {"model": model, "objective": objective, "optimizer": stepper.optimizer}
-            identity = Identity(parts | {"schedule": schedule, "update": update} | data | options)
-            config = {"kind": "lvm run", "format": FORMAT, "id": identity.id, "versions": _versions()}
-            config |= {"epochs": epochs, "steps": steps, "batch_size": batch_size, "lr": trainer.rates[0]}
-            config |= {"device": str(device), **options, "notes": jsonable(notes or {}), "data": data}
-            config["preprocessing"] = jsonable(getattr(train, "preprocessing", None))
-            folder = trainer.run.folder = Path(os.fspath(out).replace("{id}", identity.id)).expanduser()
-            with claimed(folder):
-                try:
-                    if _open(folder, trainer, identity, config, resume_anyway):
-                        trainer.train_to_end(progress)
-                finally:
-                    identity.discount_changes()
+            rules = {"optimizer": stepper.optimizer, "schedule": schedule, "update": update}
+            identity = Identity(objective, rules | data | options)
+            config = {"epochs": epochs, "steps": steps, "batch_size": batch_size, "lr": trainer.rates[0], **options}
+            config |= {"device": str(device), "notes": notes or {}, "data": data}
+            config["preprocessing"] = getattr(train, "preprocessing", None)
+            folder = Path(os.fspath(out).replace("{id}", identity.id)).expanduser()
+            _train_in(folder, trainer, identity, jsonable(config), resume_anyway, progress)
     load_state(model, trainer.result(), "The best state")
     objective.eval()
     if skipped := sum(row.get("train/skipped", 0) for row in trainer.run.history):
@@ -145,43 +148,57 @@ def fit(
     return trainer.run
 
 
-def _open(folder: Path, trainer: Trainer, identity: Identity, config: dict[str, Any], anyway: bool) -> bool:
-    """Start a run in a folder or resume the one that is there, and return whether there is anything to train."""
-    objective = trainer.objective
-    fixed = chain(
-        objective.named_buffers(), (item for item in objective.named_parameters() if not item[1].requires_grad)
-    )
-    constants = constants_of(dict(fixed))
-    config |= {"overridden": [], "identity": identity.entries, "sources": identity.sources, "constants": constants}
-    checkpoint = read_checkpoint(folder)
-    if checkpoint is None:
-        write_json(folder / CONFIG, config)
-        write_atomically(folder / METRICS, "")
-        return True
+def _train_in(
+    folder: Path, trainer: Trainer, identity: Identity, config: dict[str, Any], anyway: bool, progress: bool
+) -> None:
+    """Start a run in a folder, or resume the one that is there."""
+    header = {"kind": "lvm run", "format": FORMAT, "id": identity.id, "versions": identity.versions}
+    config = header | config | {"overridden": []} | identity.record()
+    trainer.run.folder = folder
+    with claimed(folder):
+        try:
+            if (checkpoint := read_checkpoint(folder)) is None:
+                write_json(folder / CONFIG, config)
+                write_atomically(folder / METRICS, "")
+            else:
+                _resume(folder, trainer, identity, config, checkpoint, anyway)
+            if not trainer.finished:
+                trainer.train_to_end(progress)
+        finally:
+            identity.discount_changes()
 
+
+def _resume(
+    folder: Path, trainer: Trainer, identity: Identity, config: dict[str, Any], checkpoint: dict[str, Any], anyway: bool
+) -> None:
     old = read_config(folder)
-    changed = identity.differences(old, config["versions"], set(checkpoint["attributes"]))
-    # A constant in a buffer is a setting if training never moved it, and loading would silently put the old one back.
-    untouched = old["constants"].items() & constants_of(checkpoint["objective"]).items()
-    moved = {key: constants[key] for key, value in sorted(untouched) if constants.get(key, value) != value}
-    changed |= {key: f"{key} was {old['constants'][key]}, is {value}" for key, value in moved.items()}
-    differences = listing(list(changed.values()))
+    moved, unsure = identity.moved(old, checkpoint["objective"])
+    changed = moved | identity.differences(old, checkpoint["attributes"])
+    differences = list(changed.values())
     if changed and not anyway:
         raise ValueError(
-            f"{folder} holds another run:{differences}\n"
+            f"{folder} holds another run:{listing(differences)}\n"
             "Use another folder, or pass resume_anyway=True to go on from its checkpoint."
         )
-    trainer.load(checkpoint, changed)
-    step = trainer.run.steps
+    restore(trainer, checkpoint, changed, moved)
+    trainer.run.history, step = rewind_rows(folder, trainer.logged), trainer.run.steps
     if changed:
-        say(f"Using the checkpoint in {folder} anyway, although:{differences}")
+        say(f"Using the checkpoint in {folder} anyway, although:{listing(differences)}")
+    elif unsure:
+        say(f"These tensors are not trained, and take the values that the run started with:{listing(unsure, 5)}")
+    if not changed:  # a crash may have come between the checkpoint and the weights
+        write_if_changed(folder / WEIGHTS, encode_state(trainer.result()))
     if trainer.finished:
-        say(f"Nothing left to train: {folder} is finished, at step {step}. Its weights are loaded.")
-        return False
+        return say(f"Nothing left to train: {folder} is finished, at step {step}. Its weights are loaded.")
+
     say(f"Resuming {folder} from step {step} of {trainer.total}.")
-    overridden = old["overridden"] + [{"step": step, "differences": list(changed.values())}] * bool(changed)
-    write_json(folder / CONFIG, config | {"overridden": overridden, "constants": old["constants"] | moved})
-    return True
+    config |= {key: old[key] for key in ("overridden", "fixed", "initial")}
+    if changed:
+        trainer.rescore_best()
+        trainer.save()
+        config["overridden"].append({"step": step, "differences": differences})
+        config["fixed"] |= {key: identity.fixed[key] for key in moved}
+    write_json(folder / CONFIG, config)
 
 
 def _default_device(objective: nn.Module) -> torch.device:
@@ -201,10 +218,3 @@ def _check_numbers(counts: dict[str, int | None], lr: float | None, clip: float 
         raise ValueError(f"clip must be a norm above 0, or None for no clipping, got {clip!r}.")
     if average is not None and not 0 < average < 1:
         raise ValueError(f"average must be a decay between 0 and 1, such as 0.999, or None, got {average!r}.")
-
-
-def _versions() -> dict[str, str]:
-    from importlib.metadata import distributions  # slow to import
-
-    lvm = next((found.version for found in distributions(name="lvm")), "unknown")
-    return {"lvm": lvm, "torch": str(torch.__version__), "python": "{}.{}".format(*sys.version_info)}

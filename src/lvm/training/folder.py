@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from torch import nn
 
 from lvm.training.files import PARTIAL, check_format, read_state, write_atomically, writing
@@ -86,6 +85,8 @@ def read_metrics(run: RunLike) -> list[Row]:
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Hold a folder for one run. The system frees the lock when the process ends, however it ends."""
+    from filelock import FileLock, Timeout  # slow to import
+
     if (folder / CONFIG).exists():
         read_config(folder)
     elif foreign := sorted(path.name for pattern in OUTPUTS for path in folder.glob(pattern)):

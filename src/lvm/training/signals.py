@@ -1,6 +1,7 @@
 """Ctrl-C and SIGTERM, held back until the run is saved."""
 
 import signal
+import sys
 import threading
 import time
 from typing import Any, Self
@@ -31,6 +32,7 @@ class HeldSignals:
         if self.pending is None or isinstance(error, OSError | KeyboardInterrupt):  # a failed save must be seen
             return
         if self._previous[self.pending] is not signal.default_int_handler:
+            sys.stdout.flush()  # the default action ends the process on the spot
             signal.raise_signal(self.pending)
         # Even if the caller's handler returns, half a run must not pass for a whole one.
         raise (KeyboardInterrupt() if self.pending == signal.SIGINT else SystemExit(128 + self.pending)) from None

@@ -1,5 +1,6 @@
 """What training keeps beside the weights: running means, the weight average, and what a forward pass changes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from lvm.runtime import has_values, widen
-from lvm.training.identity import IMPLEMENTATION, attributes_of, key_of
+from lvm.training.describing import attributes_of, key_of
 
 
 class Means:
@@ -61,6 +61,13 @@ class Average:
             self.mass = mass
             torch._foreach_lerp_(self.values, self.parameters, 1 / mass.item())
 
+    @torch.no_grad()
+    def load(self, saved: dict[str, Any] | None) -> None:
+        """Go on from a checkpoint's average, or start from the current parameters if it has none."""
+        for value, old in zip(self.values, saved["values"] if saved else self.parameters, strict=True):
+            value.copy_(old)
+        self.mass.fill_(saved["mass"].item() if saved else 0.0)
+
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Put the average in place of the parameters for the block."""
@@ -86,11 +93,14 @@ class Statistics:
             ]
         self.watched = [slot for slot in self.slots if _starts_finite(getattr(*slot))]  # a mask may hold −inf
         self.saved: list[tuple[Tensor | None, Tensor | None]] = []
+        self.namespaces = [vars(owner) for owner in module.modules()]
+        self.attributes: list[dict[str, Any]] = []
 
     def save(self) -> None:
         """Remember the tensors as they are."""
         tensors = [getattr(*slot) for slot in self.slots]
         self.saved = [(tensor, None if tensor is None else tensor.detach().clone()) for tensor in tensors]
+        self.attributes = [namespace.copy() for namespace in self.namespaces]
 
     def magnitudes(self) -> list[Tensor]:
         """Return scalars that are all finite if the tensors still are."""
@@ -109,6 +119,16 @@ class Statistics:
             elif old is not None and new is not None and new.shape == old.shape:
                 new.data.copy_(new.where(unless, old))
 
+    def heal(self) -> None:
+        """Put back the plain attributes that have become non-finite, such as a running baseline in a float."""
+        for namespace, old in zip(self.namespaces, self.attributes, strict=True):
+            for name in [name for name in old if namespace.get(name, old[name]) is not old[name]]:
+                new = namespace[name]
+                if (isinstance(new, float) and not math.isfinite(new)) or (
+                    isinstance(new, Tensor) and not new.isfinite().all()
+                ):
+                    namespace[name] = old[name]
+
 
 def _starts_finite(tensor: Tensor | None) -> bool:
     if tensor is None or not tensor.is_floating_point() or not tensor.numel():
@@ -125,13 +145,7 @@ class Attributes:
 
     def changed(self) -> dict[str, Any]:
         """Return those that are not as they were when training started."""
-        return {
-            key: value
-            for key, value in self._current().items()
-            if key not in self.start
-            or self.start[key][0] is not value
-            or self.start[key][1] != getattr(value, "_version", 0)
-        }
+        return {key: value for key, value in self._current().items() if not self._untouched(key, value)}
 
     def load(self, values: dict[str, Any], device: torch.device) -> None:
         """Set them from a checkpoint."""
@@ -141,6 +155,10 @@ class Attributes:
             if owner in self.modules:
                 setattr(self.modules[owner], name, value.to(device) if isinstance(value, Tensor) else value)
 
+    def _untouched(self, key: str, value: Any) -> bool:
+        old, version = self.start.get(key, (self, 0))
+        return old is value and version == getattr(value, "_version", 0)
+
     def _current(self) -> dict[str, Any]:
         return {
             f"{owner}.{name}": value
@@ -148,17 +166,3 @@ class Attributes:
             for name, value in attributes_of(module).items()
             if isinstance(value, Tensor | int | float | str | None)
         }
-
-
-def load_optimizer(optimizer: Optimizer, saved: dict[str, Any], keep_settings: bool) -> None:
-    """Load an optimizer's state, keeping its kernels, which depend on the device, and perhaps all its settings."""
-    groups = optimizer.state_dict()["param_groups"]
-    if not keep_settings:
-        for group, old in zip(groups, saved["param_groups"], strict=True):
-            group.update({name: value for name, value in old.items() if name not in IMPLEMENTATION})
-    optimizer.load_state_dict({**saved, "param_groups": groups})
-    # Files hold row-major tensors, but a fused kernel pairs a moment with its parameter by place in memory.
-    for parameter, state in optimizer.state.items():
-        for name, value in state.items() if isinstance(parameter, Tensor) else ():
-            if isinstance(value, Tensor) and value.ndim > 1 and value.shape == parameter.shape:
-                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

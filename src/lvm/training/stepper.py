@@ -61,12 +61,14 @@ class Stepper:
             if not (isinstance(error, ValueError) and _REFUSED.match(str(error))):
                 raise
             self._refusal = error
+            self.statistics.heal()
             return self._count(False, extra)
         terms = self._terms
         checks = [terms["loss"], terms.get("bound", norm), norm, *self.statistics.magnitudes()]
         finite: Any = torch.stack(checks).isfinite().all()
         if not self.deferred and not (finite := bool(finite)):
             self.statistics.restore()
+            self.statistics.heal()
             return self._count(False, extra)
 
         if self.clip is not None and (self.deferred or norm > self.clip):
@@ -153,6 +155,9 @@ def make_optimizer(objective: nn.Module, given: Any, lr: float | None) -> Optimi
         )
         given = torch.optim.Adam(parameters, 1e-3, fused=(dense and not parameters[0].is_mps) or None)
     optimizer = given if isinstance(given, Optimizer) else given(parameters)
+    known = set(objective.parameters())
+    if not all(parameter in known for group in optimizer.param_groups for parameter in group["params"]):
+        raise ValueError("The optimizer has parameters that the objective lacks. Build it from objective.parameters().")
     if lr is not None:
         if len({float(group["lr"]) for group in optimizer.param_groups}) > 1:
             raise ValueError("The optimizer's groups have different learning rates, so lr= is ambiguous. Leave it out.")

@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import Any
@@ -13,21 +13,23 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lvm.runtime import evaluating
+from lvm.training.checkpoints import capture
 from lvm.training.feed import Feed, reseed
 from lvm.training.files import encode_state, jsonable, write_atomically
-from lvm.training.folder import CHECKPOINT, WEIGHTS, Row, Run, append_row, rewind_rows, sync_rows, write_if_changed
-from lvm.training.identity import key_of
+from lvm.training.folder import CHECKPOINT, WEIGHTS, Row, Run, append_row, sync_rows, write_if_changed
 from lvm.training.signals import HeldSignals, Interrupted
-from lvm.training.state import Attributes, Means, load_optimizer
+from lvm.training.state import Attributes, Means
 from lvm.training.stepper import Stepper
-from lvm.training.weights import load_state, snapshot, state_of
+from lvm.training.weights import load_state, snapshot
 
 Schedule = Callable[[float], float]
 Update = Callable[[Stepper, Tensor, Tensor | None], None]
 Callback = Callable[[Run, Row], None]
 
 SAVE_SECONDS = 180.0
+"""The longest time between checkpoints."""
 ROW_STEPS = 50
+"""The most steps between rows of the log."""
 PATIENCE = 10
 """How many non-finite steps in a row end a run."""
 
@@ -65,8 +67,16 @@ class Trainer:
         """The step of the last row."""
         self.lr = self.rates[0]
         self.best_weights: dict[str, Any] | None = None
-        self.total = self._planned()
-        self._clock = self._saved_at = time.monotonic()
+        self.plan()
+        self._shown: Row = {}
+        self._saved_at = time.monotonic()
+
+    def plan(self) -> None:
+        """Set ``total``, the step at which the epochs or the steps end, whichever is first."""
+        ends = [] if self.steps is None else [self.steps]
+        if self.epochs is not None:
+            ends.append(self.run.steps + (self.epochs - self.epoch) * self.length - min(self.position, self.length))
+        self.total = max(min(ends), self.run.steps)
 
     @property
     def finished(self) -> bool:
@@ -77,7 +87,7 @@ class Trainer:
     def train_to_end(self, progress: bool) -> None:
         """Train. An interruption saves first."""
         self.objective.train()
-        self._clock = self._saved_at = time.monotonic()
+        self._saved_at = time.monotonic()
         interval = 0.2 if sys.stderr.isatty() else 5.0
         bar = tqdm(total=self.total, initial=self.run.steps, unit="step", mininterval=interval, disable=not progress)
         with self.signals, bar, torch.enable_grad():
@@ -123,8 +133,8 @@ class Trainer:
             )
         if due and self.logged < self.run.steps:
             row = self._log(closing)
-            shown = [key for key in ("epoch", "train/loss", "valid/bound") if row.get(key) is not None]
-            bar.set_postfix_str(", ".join(f"{key} {row[key]:.5g}" for key in shown), refresh=False)
+            self._shown |= {key: row[key] for key in ("epoch", "train/loss", "valid/bound") if row.get(key) is not None}
+            bar.set_postfix_str(", ".join(f"{key} {value:.5g}" for key, value in self._shown.items()), refresh=False)
             if closing:
                 self.save()
         if time.monotonic() - self._saved_at > SAVE_SECONDS:
@@ -180,13 +190,6 @@ class Trainer:
         for group, rate in zip(self.stepper.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * factor
 
-    def _planned(self) -> int:
-        """Return the step at which the epochs or the steps end, whichever is first."""
-        ends = [] if self.steps is None else [self.steps]
-        if self.epochs is not None:
-            ends.append(self.run.steps + (self.epochs - self.epoch) * self.length - min(self.position, self.length))
-        return min(ends)
-
     def _averaged(self) -> AbstractContextManager[None]:
         return nullcontext() if self.stepper.average is None else self.stepper.average.applied()
 
@@ -197,87 +200,26 @@ class Trainer:
         with self._averaged():
             return snapshot(self.model)
 
-    def _stateful(self) -> dict[str, Any]:
-        helpers = {"update": self.update} | {f"callback {index}": item for index, item in enumerate(self.callbacks)}
-        return {f"{name} {type(item).__name__}": item for name, item in helpers.items() if hasattr(item, "state_dict")}
-
     def save(self) -> None:
         """Write the checkpoint, and then the weights, which can be written again from it."""
-        now, stepper = time.monotonic(), self.stepper
-        self.run.train_seconds += now - self._clock
-        self._clock = self._saved_at = now
-        if broken := [
-            name for name, item in self.objective.named_parameters() if item.requires_grad and not item.isfinite().all()
-        ]:
-            raise FloatingPointError(f"The optimizer made {broken[0]} non-finite. Lower the learning rate.")
-        if self.run.folder is None:
+        now = time.monotonic()
+        self.run.train_seconds += now - self._saved_at
+        self._saved_at = now
+        for name, parameter in self.objective.named_parameters():
+            if parameter.requires_grad and not parameter.isfinite().all():
+                raise FloatingPointError(f"The optimizer made {name} non-finite. Lower the learning rate.")
+        if self.run.folder is not None:
+            sync_rows(self.run.folder)
+            write_atomically(self.run.folder / CHECKPOINT, encode_state(capture(self)))
+            write_if_changed(self.run.folder / WEIGHTS, encode_state(self.result()))
+
+    def rescore_best(self) -> None:
+        """Validate the best weights again, because the objective or the data is no longer what scored them."""
+        if self.valid is None or self.run.best is None or self.best_weights is None:
+            self.run.best = self.best_weights = None
             return
-        checkpoint = {
-            "step": self.run.steps,
-            "epoch": self.epoch,
-            "position": self.position,
-            "logged": self.logged,
-            "lr": self.lr,
-            "stopped_short_of": self.total if self.run.stopping else None,
-            "train_seconds": self.run.train_seconds,
-            "objective": state_of(self.objective),
-            "attributes": self.attributes.changed(),
-            "optimizer": stepper.optimizer.state_dict(),
-            "average": stepper.average and {"values": stepper.average.values, "mass": stepper.average.mass},
-            "means": list(stepper.means.sums.items()),
-            "skipped": int(stepper.skipped),
-            "streak": int(stepper.streak),
-            "best_row": self.run.best,
-            "best": self.best_weights,
-            "helpers": {name: helper.state_dict() for name, helper in self._stateful().items()},
-        }
-        sync_rows(self.run.folder)
-        write_atomically(self.run.folder / CHECKPOINT, encode_state(checkpoint))
-        write_if_changed(self.run.folder / WEIGHTS, encode_state(self.result()))
-
-    def load(self, checkpoint: dict[str, Any], changed: Collection[str]) -> None:
-        """Go on from a checkpoint. What has ``changed`` in the identity keeps its new value."""
-        run, stepper, folder = self.run, self.stepper, self.run.folder
-        assert folder is not None
-        kept = {name: value for name, value in state_of(self.objective).items() if key_of(name) in changed}
-        kept = {
-            name: value
-            for name, value in kept.items()
-            if value.shape == checkpoint["objective"].get(name, value).shape
-            and name in checkpoint["objective"]
-            and not _is_parameter(self.objective, name)
-        }
-        load_state(self.objective, checkpoint["objective"] | kept, str(folder / CHECKPOINT))
-        self.attributes.load(checkpoint["attributes"], stepper.device)
-        if not any(key == "optimizer" or (key.startswith("optimizer.") and key.endswith(".params")) for key in changed):
-            load_optimizer(
-                stepper.optimizer, checkpoint["optimizer"], any(key.startswith("optimizer") for key in changed)
-            )
-        self._set_rates(1.0)
-        if stepper.average is not None:
-            saved = checkpoint["average"] or {"values": stepper.average.parameters, "mass": torch.zeros(())}
-            for value, old in zip(
-                [*stepper.average.values, stepper.average.mass], [*saved["values"], saved["mass"]], strict=True
-            ):
-                value.copy_(old.detach())
-        for name, helper in self._stateful().items():
-            if name in checkpoint["helpers"]:
-                helper.load_state_dict(checkpoint["helpers"][name])
-        stepper.means.sums = dict(checkpoint["means"])
-        stepper.skipped, stepper.streak = checkpoint["skipped"], checkpoint["streak"]
-        self.epoch, self.position, self.logged, self.lr = (
-            checkpoint[key] for key in ("epoch", "position", "logged", "lr")
-        )
-        run.steps, run.train_seconds = checkpoint["step"], checkpoint["train_seconds"]
-        run.best, self.best_weights = checkpoint["best_row"], checkpoint["best"]
-        self.total = self._planned()
-        run.stopping = self.total == checkpoint["stopped_short_of"]
-        run.history = rewind_rows(folder, self.logged)
-        if not changed:
-            write_if_changed(folder / WEIGHTS, encode_state(self.result()))
-        elif not self.finished:
-            run.best, self.best_weights = None, None  # its score belongs to another run
-
-
-def _is_parameter(module: Any, name: str) -> bool:
-    return name in {n for n, p in module.named_parameters(remove_duplicate=False) if p.requires_grad}
+        latest = snapshot(self.model)
+        load_state(self.model, self.best_weights, "The best state")
+        rest = {key: value for key, value in self.run.best.items() if not key.startswith("valid/")}
+        self.run.best = rest | jsonable(self._validate(self.valid))
+        load_state(self.model, latest, "The latest state")

@@ -17,7 +17,7 @@ def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def load_weights(model: nn.Module, run: RunLike) -> None:
-    """Load the weights of a run, a run folder or a safetensors file into a model, and put it in eval mode.
+    """Load the weights of a run, a run folder or a safetensors file into a model.
 
     Names and shapes must match exactly. If they do not, the error names the tensors and the model is unchanged.
     """
@@ -29,7 +29,6 @@ def load_weights(model: nn.Module, run: RunLike) -> None:
     if not path.is_file():
         raise FileNotFoundError(f"There are no weights at {path}. Give a folder that fit wrote, or a safetensors file.")
     load_state(model, read_state(path), str(path))
-    model.eval()
 
 
 def plain_name(name: str) -> str:
