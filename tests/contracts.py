@@ -76,3 +76,20 @@ def assert_compiles(objective, x, context=None):
     objective.advance()
     with torch._dynamo.config.patch(error_on_recompile=True):
         compiled(x, context)
+
+
+def gradients(objective, x, repeats):
+    """The gradient of the loss for each parameter of the model, stacked over repeats with seeds 0, 1, ..."""
+    named, found = dict(objective.model.named_parameters()), []
+    for seed in range(repeats):
+        torch.manual_seed(seed)
+        found.append(torch.autograd.grad(objective(x).loss, list(named.values()), materialize_grads=True))
+    return {name: torch.stack(values) for name, values in zip(named, zip(*found, strict=True), strict=True)}
+
+
+def assert_same_mean(first, second):
+    """Two sets of `gradients` differ by no more than their noise explains."""
+    for name in first:
+        difference = first[name] - second[name]
+        error = difference.std(0) / len(difference) ** 0.5
+        assert (difference.mean(0).abs() <= 4.5 * error + 1e-9).all(), name
