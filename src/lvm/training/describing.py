@@ -2,15 +2,14 @@
 
 import argparse
 import dataclasses
-import dis
 import enum
 import functools
 import hashlib
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import PurePath
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 from torch.optim import Optimizer
 
+from lvm.training.bytecode import has_file, instructions, scratch_attributes, source_of
 from lvm.training.files import raw_bytes
 from lvm.training.weights import plain_name
 
@@ -106,8 +106,8 @@ class Description:
                     member = member.fget
                 elif isinstance(member, staticmethod | classmethod):
                     member = member.__func__
-                generated = dataclasses.is_dataclass(cls) and name.startswith("__") and not _has_file(member)
-                if not name.startswith("_") or (inspect.isfunction(member) and not generated):
+                written = inspect.isfunction(member) and (has_file(member) or not dataclasses.is_dataclass(cls))
+                if written or not name.startswith("_"):
                     self._add(f"{key}:{cls.__name__}.{name}", member)
 
     def _function(self, key: str, function: FunctionType) -> None:
@@ -115,13 +115,13 @@ class Description:
         origin = _origin(function.__globals__.get("__name__"))
         if origin == "library" and hasattr(function, "__wrapped__"):  # a decorator, such as torch.no_grad()
             return self._add(key, function.__wrapped__)
-        code, steps = function.__code__, list(_instructions(function.__code__))
+        code, steps = function.__code__, list(instructions(function.__code__))
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         outside = {name: cell.cell_contents for name, cell in cells if cell != CellType() and name != "__class__"}
         self.entries[key] = function.__name__
         if origin != "library":
             self.entries[key] = "code " + digest(str([(step, _plain(argument)) for step, argument in steps]))
-            self.sources[key] = _source(function) or self.entries[key]
+            self.sources[key] = f"text {digest(text)}" if (text := source_of(function)) else self.entries[key]
             outside |= {"defaults": function.__defaults__, "keywords": function.__kwdefaults__}
         if origin == "user":
             loaded = [name for step, name in steps if step in ("LOAD_GLOBAL", "LOAD_NAME")]
@@ -168,13 +168,15 @@ def digest(content: str | bytes | memoryview) -> str:
 def _fields(value: Any) -> dict[str, Any]:
     """Return the named contents of an object. Other packages' objects, such as loggers, stay closed."""
     if isinstance(value, nn.Module):
-        return attributes_of(value) | value._modules
+        skipped = scratch_attributes([cls for cls in type(value).__mro__ if _origin(cls.__module__) != "library"])
+        skipped |= {name.removesuffix("_orig") for name in value._parameters}  # what spectral_norm and prune derive
+        return {name: item for name, item in attributes_of(value).items() if name not in skipped} | value._modules
     if isinstance(value, Mapping):
         return {name if isinstance(name, str) else _plain(name) or "key": item for name, item in value.items()}
     if isinstance(value, list | tuple):
         return {str(index): item for index, item in enumerate(value)}
     if isinstance(value, Optimizer):
-        fields = {}
+        fields: dict[str, Any] = {}
         for index, group in enumerate(value.param_groups):
             fields |= {f"{index}.{name}": item for name, item in group.items() if name not in IMPLEMENTATION}
             fields[f"{index}.params"] = [tuple(parameter.shape) for parameter in group["params"]]
@@ -217,32 +219,6 @@ def _plain(value: Any) -> str | None:
 
 def _form(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}"
-
-
-def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
-    """Yield what a function and the functions inside it do, without line numbers, comments and docstrings."""
-    yield "arguments", code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    for instruction in dis.get_instructions(code):
-        argument = instruction.argval
-        if instruction.opname == "KW_NAMES":  # which Python 3.11 does not resolve
-            argument = code.co_consts[instruction.arg or 0]
-        if isinstance(argument, CodeType):
-            yield from _instructions(argument)
-        else:
-            yield instruction.opname, repr(argument) if isinstance(argument, float) else argument
-
-
-def _source(function: FunctionType) -> str | None:
-    if function.__name__ == "<lambda>" or not _has_file(function):  # a lambda's line may hold other settings too
-        return None
-    try:
-        return "text " + digest(inspect.getsource(function.__code__))
-    except (OSError, SyntaxError):
-        return None
-
-
-def _has_file(function: Any) -> bool:
-    return inspect.isfunction(function) and not function.__code__.co_filename.startswith("<")
 
 
 def _origin(module: str | None) -> str:

@@ -1,0 +1,64 @@
+"""What a user's function does, read from its bytecode, which exists even where there is no source file."""
+
+import dis
+import inspect
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+
+def instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
+    """Yield the steps of a function and of the functions inside it, without line numbers, comments and docstrings."""
+    yield "arguments", code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    for instruction in dis.get_instructions(code):
+        argument = instruction.argval
+        if instruction.opname == "KW_NAMES":  # which Python 3.11 does not resolve
+            argument = code.co_consts[instruction.arg or 0]
+        if isinstance(argument, CodeType):
+            yield from instructions(argument)
+        else:
+            yield instruction.opname, repr(argument) if isinstance(argument, float) else argument
+
+
+def has_file(function: FunctionType) -> bool:
+    """Return whether a function was compiled from a file."""
+    return not function.__code__.co_filename.startswith("<")
+
+
+def source_of(function: FunctionType) -> str | None:
+    """Return a function's text, or None if it has none of its own."""
+    if function.__name__ == "<lambda>" or not has_file(function):  # a lambda's line may hold other settings too
+        return None
+    try:
+        return inspect.getsource(function.__code__)
+    except (OSError, SyntaxError):
+        return None
+
+
+def scratch_attributes(classes: list[type]) -> set[str]:
+    """Return the attributes in which a module's ``forward`` keeps caches, counters and logs.
+
+    These are the ones that it writes, if ``__init__`` starts them as None, 0, False or [], or never sets them and
+    ``forward`` does not read them first. So the source alone decides how they start, and they hold no setting.
+    """
+
+    def steps_of(name: str) -> list[tuple[str, Any]]:
+        methods = [inspect.unwrap(method) for cls in classes if inspect.isfunction(method := vars(cls).get(name))]
+        return [step for method in methods if inspect.isfunction(method) for step in instructions(method.__code__)]
+
+    start = steps_of("__init__")
+    empty: dict[str, bool] = {}
+    for (making, value), (_, owner), (step, name) in zip(start, start[1:], start[2:], strict=False):
+        if step == "STORE_ATTR":
+            literal = making in ("LOAD_CONST", "LOAD_SMALL_INT", "BUILD_LIST") and value in (None, 0, "0.0")
+            empty[name] = empty.get(name, True) and literal and owner == "self"
+
+    steps, first, written = steps_of("forward"), {"forward": ""}, set()
+    for index, (step, name) in enumerate(steps):  # which grows by each method that is called
+        if step in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+            if name not in first:
+                first[name] = step
+                steps += steps_of(name)
+            if step == "STORE_ATTR" or steps[index + 1][1] == "append":
+                written.add(name)
+    return {name for name in written if empty.get(name, first[name] == "STORE_ATTR")}
