@@ -2,6 +2,8 @@
 
 from lvm.distributions.discretized import GaussianPixels, LogisticMixturePixels
 from lvm.distributions.operations import (
+    as_normal,
+    check_spaces,
     closed_form_kl,
     diagonal_normal,
     draw,
@@ -9,6 +11,7 @@ from lvm.distributions.operations import (
     log_density,
     log_density_by_dimension,
     mean_of,
+    scores_slowly,
     shape_of,
 )
 from lvm.distributions.pixels import BernoulliPixels, CategoricalPixels, Pixels, check_pixels, pixel_dtype, to_unit
@@ -19,7 +22,9 @@ __all__ = [
     "GaussianPixels",
     "LogisticMixturePixels",
     "Pixels",
+    "as_normal",
     "check_pixels",
+    "check_spaces",
     "closed_form_kl",
     "diagonal_normal",
     "draw",
@@ -28,6 +33,7 @@ __all__ = [
     "log_density_by_dimension",
     "mean_of",
     "pixel_dtype",
+    "scores_slowly",
     "shape_of",
     "to_unit",
 ]

@@ -1,5 +1,6 @@
 """Scoring, drawing and comparing any torch distribution, with the checks that keep a swapped part honest."""
 
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -31,15 +32,14 @@ def _factor(distribution: Distribution) -> Distribution:
     return distribution
 
 
-def _support(distribution: Distribution) -> Any:
-    """Return the constraint on each factor, or the real line if the distribution states none."""
-    if type(distribution).support is Distribution.support:
-        return constraints.real
-    support = distribution.support
-    return constraints.real if support is None or isinstance(support, type(constraints.dependent)) else support
+def support_of(distribution: Distribution) -> Any:
+    """Return the distribution's support, or None if it states none."""
+    support = None if type(distribution).support is Distribution.support else distribution.support
+    return None if isinstance(support, type(constraints.dependent)) else support
 
 
-def _innermost(support: Any) -> Any:
+def innermost(support: Any) -> Any:
+    """Return the constraint that a support puts on each of its factors."""
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
     return support
@@ -47,7 +47,28 @@ def _innermost(support: Any) -> Any:
 
 def is_discrete(distribution: Distribution) -> bool:
     """Return whether ``log_prob`` is a probability, not a density."""
-    return bool(_innermost(_support(distribution)).is_discrete)
+    return bool(getattr(innermost(support_of(distribution)), "is_discrete", False))
+
+
+def _space(distribution: Distribution) -> str | None:
+    """Return what ``log_prob`` is measured against, in words, or None if that is not stated."""
+    factor = innermost(support_of(distribution))
+    if factor is None:
+        return None
+    if factor.is_discrete:
+        return "discrete values"
+    return "the simplex" if type(factor) is type(constraints.simplex) else getattr(factor, "space", "real values")
+
+
+def check_spaces(posteriors: Sequence[Distribution], priors: Sequence[Distribution]) -> None:
+    """Refuse a layer whose q and p are over different kinds of space, since p / q is then no importance weight."""
+    for posterior, prior in zip(posteriors, priors, strict=True):
+        drawn, scored = _space(posterior), _space(prior)
+        if drawn is not None and scored is not None and drawn != scored:
+            raise ValueError(
+                f"The posterior is over {drawn}, but its prior is over {scored}, so their ratio bounds nothing. "
+                f"Use a prior over {drawn}."
+            )
 
 
 def log_density(
@@ -82,9 +103,9 @@ def _checked_log_prob(distribution: Distribution, value: Tensor, part: str, batc
         if read and not free_to_read(value):  # where it is free, log_prob checks by itself
             check_pixels(value, distribution.levels)
         return distribution.log_prob(value)
-    support = _support(distribution)
-    factor = _innermost(support)
-    if type(factor) is type(constraints.real):
+    support = support_of(distribution)
+    factor = innermost(support)
+    if factor is None or type(factor) is type(constraints.real):
         return distribution.log_prob(value)
     outside = sum_trailing(~support.check(value), batch_axes) > 0
     if read and outside.any() and not (value.requires_grad and value.isnan().any()):
@@ -123,34 +144,50 @@ def draw(distribution: Distribution, samples: int, part: str) -> tuple[Tensor, T
     return value, _per_example(distribution.log_prob(value), value, part, 2)
 
 
+def scores_slowly(distribution: Distribution) -> bool:
+    """Return its ``slow_log_prob``. Without one, a flow that scores its own draws is taken to score others slowly."""
+    return bool(getattr(distribution, "slow_log_prob", hasattr(distribution, "rsample_and_log_prob")))
+
+
 def log_density_by_dimension(distribution: Distribution, value: Tensor) -> Tensor | None:
     """Return a score for each element of ``value``, or None unless the distribution is factorised."""
     factor = _factor(distribution)
     return None if factor.event_shape else factor.log_prob(value)
 
 
+def as_normal(distribution: Distribution) -> Normal | None:
+    """Return the factors of a diagonal Gaussian, or None for anything else, a subclass included."""
+    factor = _factor(distribution)
+    return factor if type(factor) is Normal else None
+
+
 def closed_form_kl(posterior: Distribution, prior: Distribution, samples: int, batch: int) -> Tensor | None:
     """Return KL(posterior ‖ prior) shaped (samples, batch, ...), by dimension where both factorise, or else None.
 
-    Only a formula that is registered for exactly these two classes counts, since a subclass may have another density.
-    Each distribution may be unbatched, or have a first axis of batch or of samples × batch.
+    The formula is the prior's ``kl_from(posterior)``, if it has that, or else the one that torch has for exactly these
+    two classes, since a subclass may have another density. The posterior's first axis is batch or samples × batch;
+    the prior is unbatched, or its first axis is samples × batch.
     """
     q, p = _factor(posterior), _factor(prior)
-    formula = _KL_REGISTRY.get((type(q), type(p)))
-    if formula is None or q.event_shape != p.event_shape:
-        return None
-    if len(p.batch_shape) == len(q.batch_shape) and p.batch_shape != q.batch_shape:
-        # A conditional prior is repeated for each sample while q is not. KL(q ‖ p) is wanted for each repeat.
+    if len(shape_of(p)) == len(shape_of(q)) and shape_of(p) != shape_of(q):  # p is repeated for each sample; q is not
         if type(q) is not Normal or type(p) is not Normal:
             return None
-        loc, scale = (tensor.unflatten(0, (samples, batch)) for tensor in (p.loc, p.scale))
-        return gaussian_kl(q.loc, q.scale, loc, scale)
-    try:
-        kl = gaussian_kl(q.loc, q.scale, p.loc, p.scale) if type(q) is Normal and type(p) is Normal else formula(q, p)
-    except NotImplementedError:
+        return gaussian_kl(q.loc, q.scale, p.loc.unflatten(0, (samples, batch)), p.scale.unflatten(0, (samples, batch)))
+    kl = prior.kl_from(posterior) if hasattr(prior, "kl_from") else _registered_kl(q, p)
+    if kl is None:
         return None
     kl = kl.unflatten(0, (-1, batch))
     return kl.expand(samples, *kl.shape[1:])
+
+
+def _registered_kl(q: Distribution, p: Distribution) -> Tensor | None:
+    if type(q) is Normal and type(p) is Normal:
+        return gaussian_kl(q.loc, q.scale, p.loc, p.scale)
+    formula = _KL_REGISTRY.get((type(q), type(p)))  # kl_divergence would take a base class's, and does not compile
+    try:
+        return None if formula is None or q.event_shape != p.event_shape else formula(q, p)
+    except NotImplementedError:
+        return None
 
 
 def mean_of(distribution: Distribution) -> Tensor | None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from lvm.distributions import Pixels, is_discrete, log_density, mean_of, shape_of
+from lvm.distributions import Pixels, check_spaces, is_discrete, log_density, mean_of, shape_of
 from lvm.functional import repeat_batch
 from lvm.parts import check_context, distribution_from
 from lvm.protocols import Inference, Joint, Layers, Proposal, declares, levels_of, takes_context
@@ -27,8 +27,8 @@ def typical(distribution: Distribution) -> Tensor:
 class LatentBase(nn.Module):
     """A base for `lvm.protocols.LatentModel`s whose ``decoder`` part turns one tensor into p(x | ·).
 
-    A subclass writes the primitives (`observe`, `propose`, `score_posterior`, `score_joint`), and what the decoder is
-    given for an image (`embed`) and for a sample (`sample_latents`).
+    A subclass writes the primitives (`observe`, `propose`, `score_posterior`, `score_joint`), a draw from the prior
+    (`sample_prior`), and what the decoder is given for an example (`embed`).
     """
 
     decoder: nn.Module
@@ -60,9 +60,25 @@ class LatentBase(nn.Module):
         """Return the decoder's input that stands for x: the posterior mean where there is one."""
         raise NotImplementedError
 
+    def sample_prior(self, n: int, context: Tensor | None = None) -> Layers:
+        """Draw every layer from p(z), each shaped (n, ...), in the model's current mode."""
+        raise NotImplementedError
+
+    def decoder_input(self, latents: Layers, context: Tensor | None = None) -> Tensor:
+        """Return what the decoder is given for latents that are each shaped (n, ...)."""
+        return latents[0]
+
     def sample_latents(self, n: int, context: Tensor | None = None) -> Tensor:
         """Draw the decoder's input from the prior."""
-        raise NotImplementedError
+        return self.decoder_input(self.sample_prior(n, context), context)
+
+    @torch.no_grad()
+    def simulate(self, n: int, context: Tensor | None = None) -> tuple[Tensor, Layers]:
+        """Draw n examples together with the latents that made them, in the model's current mode."""
+        check_context(self, context, n)
+        latents = self.sample_prior(n, context)
+        z = self.decoder_input(latents, context)
+        return distribution_from(self.decoder, "decoder", z, context=context).sample(), latents
 
     def penalties(self, proposal: Proposal) -> dict[str, Tensor]:
         return {}
@@ -71,6 +87,7 @@ class LatentBase(nn.Module):
         """Draw latents from q(z | x), and return them with log p(x | z), and with log p(z) and log q by layer."""
         proposal = self.propose(self.observe(x, context), samples, context)
         joint = self.score_joint(x, proposal.latents, context)
+        check_spaces(proposal.posteriors, joint.priors)
         return Inference(proposal.latents, joint.log_likelihood, joint.log_prior, proposal.log_posterior)
 
     def score_data(self, x: Tensor, z: Tensor, context: Tensor | None) -> tuple[Tensor, Distribution]:

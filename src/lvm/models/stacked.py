@@ -5,7 +5,7 @@ from torch.distributions import Distribution
 
 from lvm.models.base import LatentBase, repeat_context
 from lvm.models.vae import VAE
-from lvm.parts import check_context
+from lvm.parts import check_context, widen_pixels
 from lvm.protocols import Joint, Layers, Proposal, takes_context
 
 
@@ -60,8 +60,9 @@ class StackedVAE(VAE):
             found[name] = found.get(name, 0) + penalty
         return found
 
-    def sample_latents(self, n: int, context: Tensor | None = None) -> Tensor:
-        return self.prior.sample(n, self._upper_context(context, 1))
+    def sample_prior(self, n: int, context: Tensor | None = None) -> Layers:
+        z, upper = self.prior.simulate(n, self._upper_context(context, 1))
+        return (widen_pixels(z, self), *upper)
 
     def _upper_context(self, context: Tensor | None, samples: int) -> Tensor | None:
         return repeat_context(context, samples) if takes_context(self.prior) else None

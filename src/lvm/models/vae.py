@@ -77,8 +77,8 @@ class VAE(LatentBase):
     def penalties(self, proposal: Proposal) -> dict[str, Tensor]:
         return part_penalties([self.encoder, self.decoder, self.prior], proposal.latents[0], proposal.posteriors[0])
 
-    def sample_latents(self, n: int, context: Tensor | None = None) -> Tensor:
-        return self._prior(context).sample(() if takes_context(self.prior) else (n,))
+    def sample_prior(self, n: int, context: Tensor | None = None) -> Layers:
+        return (widen_pixels(self._prior(context).sample(() if takes_context(self.prior) else (n,)), self),)
 
     def _prior(self, context: Tensor | None) -> Distribution:
         if isinstance(self.prior, LatentBase):

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from lvm.distributions import closed_form_kl
+from lvm.distributions import check_spaces, closed_form_kl
 from lvm.functional import score_factor, stick_the_landing, sum_trailing
 from lvm.objectives.variational import Variational
 from lvm.objectives.weighting import Beta, KLWeight
@@ -45,6 +45,7 @@ class ELBO(Variational):
         if self.gradient == "stl" and torch.is_grad_enabled():
             log_posterior = tuple(map(stick_the_landing, log_posterior, self.rescore(encoding, proposal, context)))
         joint = self.model.score_joint(x, latents, context)
+        check_spaces(proposal.posteriors, joint.priors)
 
         kl = []  # by layer, (samples, batch, ...)
         for layer, (posterior, prior) in enumerate(zip(proposal.posteriors, joint.priors, strict=True)):
