@@ -1,62 +1,91 @@
 """Arrays of any layout and range, as uint8 images or as values that are kept as they came."""
 
 from math import isqrt
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from lvm.data.lazy import chunks
 from lvm.data.naming import Part
 from lvm.data.pixels import Target, allocate, conform, to_bytes
 
 LAYOUTS = ("NCHW", "NHWC", "raw")
+_ONE = 1.0001  # and the rounding error that resizing leaves
+
+Converted = tuple[dict[str, Part], int | None, float | None]
 
 
-def convert(
-    parts: dict[str, Part], target: Target, in_memory: bool
-) -> tuple[dict[str, Part], int | None, float | None]:
-    """Return the parts with tensors for values, their number of levels, and the value that was scaled to 255.
+class _Range(NamedTuple):
+    """What the values of all splits have in common, so that a dark test set is read like the training set."""
 
-    Layout and range are decided once for all parts, so that a dark test set is read like the training set.
-    """
-    arrays = [_checked(part) for part in parts.values()]
-    name = next(iter(parts.values())).name
-    low, high = min(float(x.min()) for x in arrays), max(float(x.max()) for x in arrays)
-    if not np.isfinite([low, high]).all() or any(x.dtype.kind == "f" and np.isnan(x.min()) for x in arrays):
-        raise ValueError(f"{name} or another of its splits holds NaN or infinite values. Remove or fill them.")
-    whole = all(_multiples(x, 1) for x in arrays)
-    binary = whole and low >= 0 and high <= 1
-    deep = all(x.dtype.kind in "iu" and x.itemsize == 2 for x in arrays)
-    in_range = low >= -1e-4 and (high <= 1.0001 or (high <= 255.01 and (whole or high >= 32)) or deep)
+    low: float
+    high: float
+    whole: bool
+    dtype: np.dtype
 
+    @property
+    def binary(self) -> bool:
+        return self.whole and self.low >= 0 and self.high <= 1
+
+    @property
+    def deep(self) -> bool:
+        return self.dtype.kind in "iu" and self.dtype.itemsize == 2
+
+    @property
+    def pixels(self) -> bool:
+        """Whether the values are in 0..1, in 0..255 or of 16 bits. Fractions that end a little over 1 are none."""
+        eight_bit = self.high <= 255 * _ONE and (self.whole or self.high >= 32)
+        return self.low >= 1 - _ONE and (self.high <= _ONE or eight_bit or self.deep)
+
+
+def convert(parts: dict[str, Part], target: Target, in_memory: bool) -> Converted:
+    """Return the parts with tensors for values, their number of levels, and the value that was scaled to 255."""
+    parts = {split: part._replace(values=_checked(part)) for split, part in parts.items()}
+    span, first = _range(list(parts.values())), next(iter(parts.values()))
     if target.like:
-        as_images = len(target.like["shape"]) == 3 and target.like["source_levels"] is not None
+        are_images = len(target.like["shape"]) == 3 and target.like["source_levels"] is not None
     elif target.layout or target.white:
-        as_images = target.layout != "raw"
-    elif arrays[0].squeeze().ndim < 2 + (len(arrays[0]) > 1) and arrays[0].ndim < 4:
-        as_images = in_range and _flattened_images(arrays[0], whole)
+        are_images = target.layout != "raw"
+    elif _is_flat(first.values):
+        are_images = span.pixels and _are_flattened_images(first.values)
     else:
-        as_images = in_range or not in_memory
-    if not as_images:
-        return _kept(parts, arrays, target, binary)
+        are_images = span.pixels or not in_memory
+    if not are_images:
+        levels = _kept_levels(first, span, target)
+        return {split: _kept(part, span.dtype, levels) for split, part in parts.items()}, levels, None
+    binary = span.binary and target.keeps_binary
+    white = 1 if binary else _white(list(parts.values()), span, target)
+    images = {split: _images(part, target, white, binary) for split, part in parts.items()}
+    return images, 2 if binary else 256, target.white or (None if white == 1 else white)
 
-    white = target.white_for(high, deep, name) if target.white or any(x.dtype != np.uint8 for x in arrays) else None
-    if target.like and white is None and (target.like["white"] or 255) < 255:
-        white = target.white_for(high, deep, name)
-    if low < -1e-4 or not (in_range or white):
+
+def _range(parts: list[Part]) -> _Range:
+    ends = np.array([(part.values.min(), part.values.max()) for part in parts], dtype=float)
+    for part, pair in zip(parts, ends, strict=True):
+        if not np.isfinite(pair).all():
+            raise ValueError(f"{part.name} holds NaN or infinite values. Remove or fill them.")
+    whole = all(_are_multiples(part.values, 1, tolerance=0) for part in parts)
+    return _Range(float(ends.min()), float(ends.max()), whole, np.result_type(*(part.values for part in parts)))
+
+
+def _white(parts: list[Part], span: _Range, target: Target) -> float | None:
+    """Return the value that becomes level 255, or None for values that are levels already."""
+    if span.high > _ONE and span.pixels and not target.white:
+        for part in parts:
+            if 0 < part.values.max() <= _ONE:
+                raise ValueError(f"{part.name} lies in 0..1, but another split reaches {span.high:g}. Save them alike.")
+    recorded = (target.like or {}).get("white") or 255
+    if span.pixels and span.high <= _ONE and span.dtype.kind in "bf" and not target.white and recorded >= 255:
+        return 1
+    white = target.white_for(span.high, span.deep, parts[0].name)
+    if span.low < 1 - _ONE or not (span.pixels or white):
+        fix = "Rescale them" if span.low < 0 else "Pass white= with the value that stands for white"
         raise ValueError(
-            f"{name} has values from {low:g} to {high:g}, but pixels lie in 0..1 or 0..255, or are uint16. Rescale "
-            'them, pass white= with the value that stands for white, or pass layout="raw" to keep them as they are.'
+            f"{parts[0].name} has values from {span.low:g} to {span.high:g}, but pixels lie in 0..1 or 0..255, or are "
+            f'uint16. {fix}, or pass layout="raw" to keep them as they are.'
         )
-    binary = binary and not target.white and (not target.like or target.like["source_levels"] == 2)
-    unit = binary or (high <= 1.0001 and arrays[0].dtype.kind in "bf")
-    converted = {}
-    for (split, part), array in zip(parts.items(), arrays, strict=True):
-        array = _channels_first(array, target.layout, part.name)
-        shape = (target.channels or array.shape[1], *(target.size or array.shape[2:]))
-        converted[split] = part._replace(values=_images(array, shape, 1 if unit and not white else white, binary, name))
-    return converted, 2 if binary else 256, None if binary else white
+    return white
 
 
 def _checked(part: Part) -> np.ndarray:
@@ -69,23 +98,28 @@ def _checked(part: Part) -> np.ndarray:
     return array[:, None] if array.ndim == 1 else array
 
 
-def _multiples(array: np.ndarray, scale: int) -> bool:
-    """Return whether all values are multiples of 1 / scale, up to rounding."""
+def _are_multiples(array: np.ndarray, scale: int, tolerance: float) -> bool:
+    """Return whether all values are multiples of 1 / scale."""
     scaled = (array[chunk].astype(np.float64) * scale for chunk in chunks(array.shape))
-    return array.dtype.kind != "f" or all((abs(x - np.rint(x)) <= 1e-6 * abs(x)).all() for x in scaled)
+    return array.dtype.kind != "f" or all((abs(x - np.rint(x)) <= tolerance).all() for x in scaled)
 
 
-def _flattened_images(array: np.ndarray, whole: bool) -> bool:
-    """Return whether rows in the range of pixels are images. Short rows of arbitrary reals are vectors."""
+def _is_flat(array: np.ndarray) -> bool:
+    return array.ndim == 2 or (array.ndim == 3 and 1 in array.shape[1:])
+
+
+def _are_flattened_images(array: np.ndarray) -> bool:
+    """Return whether rows in the range of pixels are square images. Short rows of arbitrary reals are vectors."""
     length = array[0].size
-    smallest = 8 if whole or _multiples(array, 255) else 28
+    smallest = 8 if _are_multiples(array, 255, tolerance=1e-4) else 28
     return any(length == channels * isqrt(length // channels) ** 2 >= channels * smallest**2 for channels in (1, 3))
 
 
-def _channels_first(array: np.ndarray, layout: str | None, name: str) -> np.ndarray:
+def _channels_first(part: Part, layout: str | None) -> np.ndarray:
     """Return a view shaped (N, C, H, W)."""
+    array = part.values
     count, *axes = array.shape
-    if len(axes) == 1 or (len(axes) == 2 and 1 in axes):
+    if _is_flat(array):
         length = array[0].size
         if isqrt(length) ** 2 == length:
             return array.reshape(count, 1, isqrt(length), -1)
@@ -100,44 +134,45 @@ def _channels_first(array: np.ndarray, layout: str | None, name: str) -> np.ndar
         first, last = axes[0] in (1, 3), axes[2] in (1, 3)
         if first != last or axes[0] == axes[2] == 1:
             layout = "NCHW" if first else "NHWC"
+        elif first:
+            layout = part.usual_layout
     if array.ndim != 4 or not layout:
         raise ValueError(
-            f"{name} is shaped {array.shape}, which does not tell examples, channels, rows and columns apart. Reshape "
+            f"{part.name} is shaped {array.shape}, which leaves the meaning of its axes open. Reshape "
             'it to (N, H, W) or (N, H, W, 3), or pass layout="NCHW" or "NHWC", or layout="raw" if it is not images.'
         )
     return array if layout == "NCHW" else array.transpose(0, 3, 1, 2)
 
 
-def _images(array: np.ndarray, shape: tuple[int, ...], white: float | None, binary: bool, name: str) -> Tensor:
-    if array.dtype == np.uint8 and array.shape[1:] == shape and (binary or white is None) and array.flags.writeable:
-        return torch.from_numpy(np.ascontiguousarray(array))
-    images = allocate((len(array), *shape), name)
+def _images(part: Part, target: Target, white: float | None, binary: bool) -> Part:
+    array = _channels_first(part, target.layout)
+    shape = (target.channels or array.shape[1], *(target.size or array.shape[2:]))
+    if array.dtype == np.uint8 and array.shape[1:] == shape and (binary or white is None):
+        return part._replace(values=torch.from_numpy(np.require(array, requirements=["C", "W"])))
+    images = allocate((len(array), *shape), part.name)
     for chunk in chunks(array.shape):
         pixels = conform(torch.from_numpy(to_bytes(array[chunk], white)), shape)
         images[chunk] = pixels >= 128 if binary else pixels
-    return images
+    return part._replace(values=images)
 
 
-def _kept(
-    parts: dict[str, Part], arrays: list[np.ndarray], target: Target, binary: bool
-) -> tuple[dict[str, Part], int | None, None]:
-    """Return values that are not images unchanged. They have levels only if they are 0/1 or bytes."""
-    name, shape = next(iter(parts.values())).name, arrays[0].shape[1:]
-    if target.like and list(shape) != target.like["shape"]:
-        raise ValueError(f"{name} has examples shaped {shape}, but {tuple(target.like['shape'])} are needed.")
-    if target.size and not target.like:
-        raise ValueError(f"size= is for images, but {name} was read as values shaped {shape}. Leave it out.")
-    dtype = np.result_type(*arrays).newbyteorder("=")
-    levels = None if target.layout == "raw" else 2 if binary else 256 if dtype == np.uint8 else None
-    if target.like and target.like["source_levels"] != levels:
-        levels = target.like["source_levels"] and (256 if binary or levels else None)
-        if target.like["source_levels"] and not levels:
-            raise ValueError(f"{name} holds {dtype} values, but the training data was bytes. Convert it to uint8.")
+def _kept_levels(part: Part, span: _Range, target: Target) -> int | None:
+    """Return the levels of values that are not images: they have some only if they are 0/1 or bytes."""
+    shape = part.values.shape[1:]
+    if not target.like:
+        if target.size:
+            raise ValueError(f"size= is for images, but {part.name} was read as values shaped {shape}. Leave it out.")
+        return None if target.layout == "raw" else 2 if span.binary else 256 if span.dtype == np.uint8 else None
+    levels, needed = target.like["source_levels"], tuple(target.like["shape"])
+    if shape != needed or (levels and not (span.whole and span.low >= 0 and span.high < levels)):
+        raise ValueError(
+            f"{part.name} has examples shaped {shape} with values from {span.low:g} to {span.high:g}, but the training "
+            f"data had {needed}{f' and {levels} levels' if levels else ''}. Convert it to that form."
+        )
+    return 2 if levels and span.binary and target.keeps_binary else levels
+
+
+def _kept(part: Part, dtype: np.dtype, levels: int | None) -> Part:
     if levels or (dtype.kind == "u" and dtype.itemsize > 1):
         dtype = np.dtype(np.uint8 if levels else np.int64)  # torch has few operations on wider unsigned integers
-    tensors = (torch.from_numpy(np.array(array, dtype, order="C")) for array in arrays)
-    return (
-        {split: part._replace(values=x) for (split, part), x in zip(parts.items(), tensors, strict=True)},
-        levels,
-        None,
-    )
+    return part._replace(values=torch.from_numpy(np.require(part.values, dtype.newbyteorder("="), ["C", "W"])))

@@ -1,5 +1,6 @@
 """Image files as upright 8-bit pixels."""
 
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,10 +46,15 @@ def decode_all(paths: list[Path], target: Target) -> tuple[Tensor, float | None]
     for index, path in enumerate(tqdm(paths, "Reading images", delay=2, leave=False, disable=None)):
         values, alpha = _decode(path)
         pixels = to_bytes(values, white)
-        if alpha is not None:  # over a white background
-            pixels = 255 - ((255 - pixels).astype(np.uint16) * alpha + 127) // 255
-        images[index] = conform(torch.from_numpy(pixels.astype(np.uint8)).permute(2, 0, 1)[None], images.shape[1:])[0]
+        pixels = pixels if alpha is None else _flatten(pixels, alpha)
+        images[index] = conform(torch.from_numpy(pixels).permute(2, 0, 1)[None], images.shape[1:])[0]
     return images, white
+
+
+def _flatten(pixels: np.ndarray, alpha: np.ndarray) -> np.ndarray:
+    """Return the picture over white, or over black if it is drawn all in white and would vanish."""
+    ink = ((255 - pixels).astype(np.uint16) * alpha + 127) // 255
+    return (255 - ink).astype(np.uint8) if ink.any() or np.ptp(alpha) == 0 else alpha.repeat(pixels.shape[2], 2)
 
 
 @contextmanager
@@ -58,19 +64,29 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path) as image,
+            path.open("rb") as file,  # given a name, Pillow maps a raw TIFF into memory and scrambles a rotated one
+            Image.open(file) as image,
         ):
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            if image.format == "TIFF" and getattr(image, "is_animated", False):
-                raise ValueError("it is a stack of several pages")
+            if image.format == "TIFF":
+                _check_tiff(image)
             yield image
     except Image.DecompressionBombError:
         raise ValueError(f"{path} has over {MAX_PIXELS:,} pixels. Shrink it, or move it out of the folder.") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
         raise ValueError(
             f"Cannot read {path} as an image ({error}). Save it again as PNG or JPEG, or move it out of the folder."
         ) from error
+
+
+def _check_tiff(image: Any) -> None:
+    """Refuse the forms that Pillow would read in part, or wrongly without a word."""
+    bits, photometric, planar = (image.tag_v2.get(tag) for tag in (258, 262, 284))
+    if image.is_animated:
+        raise ValueError("it is a stack of several pages")
+    if max(bits or [1]) > 8 and (photometric == 0 or (planar == 2 and len(bits) > 1)):
+        raise ValueError("it has over 8 bits, and is stored inverted or one colour plane at a time")
 
 
 def _packing(image: Any) -> str:

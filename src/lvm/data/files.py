@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,7 @@ Readers = dict[str, Callable[[], np.ndarray]]
 def _reading(name: object) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, ValueError, KeyError, IndexError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, EOFError, MemoryError, ValueError, LookupError, zipfile.BadZipFile, zlib.error) as error:
         if "allow_pickle" in str(error):
             raise ValueError(
                 f"{name} holds Python objects, which are never unpickled. Save it again as a plain array of numbers "
@@ -37,6 +37,15 @@ def read_npy(path: Path) -> np.ndarray:
     """Return the array in a .npy file."""
     with _reading(path), path.open("rb") as file:
         return np.lib.format.read_array(file)
+
+
+def count_rows(path: Path) -> int:
+    """Return how many examples a .npy file could hold, without reading them."""
+    try:
+        shape = np.lib.format.open_memmap(path, "r").shape
+    except (OSError, ValueError):
+        return 0
+    return shape[0] if len(shape) > 1 else 0
 
 
 def read_idx(path: Path) -> np.ndarray:
@@ -52,18 +61,21 @@ def read_idx(path: Path) -> np.ndarray:
 
 
 def read_idx_files(paths: list[Path]) -> dict[str, Part]:
-    """Return the splits in IDX files. Of a file that is there both gzipped and not, one is read."""
-    stems = {match["stem"].casefold(): path for path in paths if (match := IDX_NAME.fullmatch(path.name))}
-    keys = {"-".join(re.split("[-_]", stem)[-2:]): path for stem, path in stems.items()}
-    if len(keys) < len(stems) or (len({path.parent for path in paths}) > 1 and len(paths) > 2 * len(stems)):
-        raise ValueError(f"{paths[0]} and {paths[-1]} belong to several data sets. Give a folder with only one.")
-    readers: Readers = {key if parse(key) else key[-6:]: partial(read_idx, path) for key, path in keys.items()}
-    return assemble(readers, paths[0].parent)
+    """Return the splits in IDX files. Of a file that is there twice, gzipped or in a subfolder too, one is read."""
+    chosen: dict[str, tuple[Path, str]] = {}
+    for path in sorted(paths, key=lambda path: len(path.parts)):
+        stem = IDX_NAME.sub(r"\g<stem>", path.name).casefold()
+        key = "-".join(re.split("[-_]", stem)[-2:])  # emnist-digits-train-images is train-images
+        other, other_stem = chosen.setdefault(key if parse(key) else key[-6:], (path, stem))
+        if other_stem != stem or other.parent not in path.parents:
+            raise ValueError(f"{other} and {path} belong to different data sets. Give a folder with only one.")
+    return assemble({key: partial(read_idx, path) for key, (path, _) in chosen.items()}, paths[0].parent)
 
 
 def read_npz(path: Path) -> dict[str, Part]:
     """Return the splits in an .npz file. Entries that hold Python objects are ignored, unless they are the data."""
 
+    @cache
     def read(entry: str) -> np.ndarray:
         with _reading(f"{path}[{entry.removesuffix('.npy')}]"), archive.open(entry) as file:
             return np.lib.format.read_array(file)
@@ -99,7 +111,7 @@ def assemble(readers: Readers, where: Path) -> dict[str, Part]:
         if role == "x"
     }
     shapes = {part.values.shape[1:] for part in parts.values()}
-    unclaimed = any(others[key].shape[1:] in shapes and len(others[key]) > 1 for key in stacks)
+    unclaimed = any(parse(key) or (others[key].shape[1:] in shapes and len(others[key]) > 1) for key in stacks)
     if not parts or unclaimed or ("unsplit" in parts and len(parts) > 1):
         raise ValueError(
             f"Cannot tell which arrays of {where} are the examples, among {list(readers)}. Name them x_train, y_train, "

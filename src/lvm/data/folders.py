@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lvm.data.files import IDX_NAME, assemble, read_idx_files, read_npy
+from lvm.data.files import IDX_NAME, assemble, count_rows, read_idx_files, read_npy
 from lvm.data.naming import Part, fold, natural, parse, split_named
 
 # The last few need a plugin for Pillow. They are listed so that such images are refused rather than skipped.
@@ -28,17 +28,22 @@ def read_folder(root: Path, known: list[str] | None) -> dict[str, Part]:
     if not (images or arrays or idx):
         example = f" Give one file, such as {files[0]}, if that is the data." if files else " Check the path."
         raise ValueError(f"{root} holds no images, .npy files or IDX files.{example}")
-    if len(images) > max(len(arrays), len(idx)):
-        folders = {path: path.parts[len(root.parts) : -1] for path in images}
-        return {
-            split: Part(str(root), paths, labels, paths) for split, (paths, labels) in _arrange(folders, known).items()
-        }
     if idx:
         return read_idx_files(idx)
-    if all(path.parent == arrays[0].parent and parse(path.stem) for path in arrays):
-        return assemble({path.stem: partial(read_npy, path) for path in arrays}, root)
-    folders = {path: (*path.parts[len(root.parts) : -1], path.stem) for path in arrays}
-    return {split: _join(paths, labels) for split, (paths, labels) in _arrange(folders, known).items()}
+    chosen = images if len(images) >= max([1, *map(count_rows, arrays)]) else arrays
+    folders = {path: path.parts[len(root.parts) : -1] for path in chosen}
+    for name in {path.name for path in root.iterdir() if path.is_dir()} - {n[0] for n in folders.values() if n}:
+        if split_named(name) and parse(name):
+            raise ValueError(f"{root / name} holds no data. Fill it, or remove it to cut that split from train.")
+    if chosen is images:
+        arranged = _arrange(folders, known)
+        return {split: Part(str(root), paths, labels, paths) for split, (paths, labels) in arranged.items()}
+    common = Path(os.path.commonpath([path.parent for path in arrays]))
+    keys = {path.relative_to(common).with_suffix("").as_posix(): path for path in arrays}
+    if all(map(parse, keys)):  # x_train.npy or train/x.npy
+        return assemble({key: partial(read_npy, path) for key, path in keys.items()}, common)
+    arranged = _arrange({path: (*names, path.stem) for path, names in folders.items()}, known)
+    return {split: _join(paths, labels) for split, (paths, labels) in arranged.items()}
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
@@ -70,11 +75,14 @@ def _arrange(folders: Folders, known: list[str] | None) -> dict[str, tuple[list[
 
 def _by_split(folders: Folders) -> dict[str, Folders]:
     """Group files by the level of folders at which every name is a split's. Beside "bus", "train" is a class."""
-    for depth in reversed(range(max(map(len, folders.values())))):
+    for depth in range(max(map(len, folders.values()))):
         splits = {name: split_named(name) for name in {names[depth] for names in folders.values() if names[depth:]}}
         plain = {split for name, split in splits.items() if split and parse(name)}
         if len(plain) < 2 and not (all(splits.values()) and len(set(splits.values())) > 1):
             continue
+        if len({fold(name) for name, split in splits.items() if split}) > len(set(splits.values()) - {None}):
+            where = next(path.parents[len(names) - depth] for path, names in folders.items() if names[depth:])
+            raise ValueError(f"{where} has several folders for one split, among {sorted(splits)}. Keep one for each.")
         groups: dict[str, Folders] = defaultdict(dict)
         for path, names in folders.items():
             if depth >= len(names) or not (split := splits[names[depth]]):
@@ -82,22 +90,28 @@ def _by_split(folders: Folders) -> dict[str, Folders]:
                     f"{path} lies outside the train, valid and test folders. Move it into one, or out of the folder."
                 )
             groups[split][path] = names[:depth] + names[depth + 1 :]
-        return groups
+        return {split: _unwrapped(group, split) for split, group in groups.items()}
     return {"unsplit": folders}
+
+
+def _unwrapped(group: Folders, split: str) -> Folders:
+    """Pass the second folder of train/train/..., which unpacking an archive leaves."""
+    outer = {names[:1] for names in group.values()}
+    repeated = len(outer) == 1 and split_named("".join(*outer)) == split
+    return {path: names[repeated:] for path, names in group.items()}
 
 
 def _join(paths: list[Path], classes: np.ndarray | None) -> Part:
     """Return the examples of files that each hold one class."""
     arrays = [np.atleast_1d(read_npy(path)) for path in paths]
+    arrays = [array[:, 0] if array.ndim == 3 and array.shape[1] == 1 else array for array in arrays]
     for path, array in zip(paths, arrays, strict=True):
-        if (array.squeeze().shape[1:], array.dtype.kind) != (arrays[0].squeeze().shape[1:], arrays[0].dtype.kind) and (
-            array.shape[1:] != arrays[0].shape[1:] or array.dtype.kind != arrays[0].dtype.kind
-        ):
+        if (array.shape[1:], array.dtype.kind) != (arrays[0].shape[1:], arrays[0].dtype.kind):
             raise ValueError(
                 f"{paths[0]} holds {arrays[0].dtype} shaped {arrays[0].shape}, but {path} holds {array.dtype} shaped "
                 f"{array.shape}. Save every class in the same form, with the examples along the first axis."
             )
     if all(array.ndim == 2 and array.shape[0] == array.shape[1] for array in arrays):
         raise ValueError(f"{paths[0]} looks like one image, but each .npy file must hold a whole class. Stack them.")
-    values = np.concatenate([array.reshape(len(array), *arrays[0].shape[1:]) for array in arrays])
-    return Part(str(paths[0]), values, None if classes is None else classes.repeat([len(array) for array in arrays]))
+    labels = None if classes is None else classes.repeat([len(array) for array in arrays])
+    return Part(str(paths[0]), np.concatenate(arrays), labels)

@@ -16,7 +16,7 @@ from lvm.data.folders import IMAGE_SUFFIX, read_folder
 from lvm.data.named import CLASSES, TORCHVISION, read_named
 from lvm.data.naming import Part, number_labels
 from lvm.data.pixels import Target, as_size
-from lvm.data.splits import Data, Split, complete
+from lvm.data.splits import Data, Split, complete, join
 
 NAMES = ("fashion-mini", "sprites", *TORCHVISION)
 
@@ -47,7 +47,7 @@ def load(
         Split(train: 5400 examples, shape=(1, 28, 28), levels=2)
     """
     source = name_or_path if labels is None else (name_or_path, labels)
-    return complete(_splits(source, _target(size, white, layout, None), pooled=False))
+    return complete(_splits(source, _target(size, white, layout, None)))
 
 
 def load_unsplit(
@@ -64,8 +64,8 @@ def load_unsplit(
         like: The ``preprocessing`` of the data that a model was trained on. The new images then get its size,
             channels, scaling, levels and class numbers, so that their scores can be compared with the test set's.
     """
-    (split,) = _splits(source, _target(size, white, layout, like), pooled=True).values()
-    if like is None or like["levels"] is None:
+    split = join(list(_splits(source, _target(size, white, layout, like)).values()))
+    if like is None or split.levels in (None, 2):
         return split
     for levels in like["quantization"]:
         split = split.quantize(levels)
@@ -86,19 +86,20 @@ def _target(size: Size, white: float | None, layout: str | None, like: dict[str,
     return Target(None if size is None else as_size(size), None if white is None else float(white), layout, like)
 
 
-def _splits(source: Source, target: Target, pooled: bool) -> dict[str, Split]:
-    known = target.like["classes"] if target.like else None
-    name, parts = _read(source, target)
-    first = next(iter(parts.values()))
+def _converted(name: str, parts: dict[str, Part], target: Target) -> arrays.Converted:
     if name == "sprites":
-        levels, white = 2, None
-    elif first.paths:
-        parts, levels, white = _decoded(parts, target)
-    else:
-        if isinstance(source, Tensor) and source.ndim == 4 and source.shape[1] in (1, 3) and source.shape[3] <= 3:
-            target = target._replace(layout=target.layout or "NCHW")
-        parts, levels, white = arrays.convert(parts, target, in_memory=name == "tensor")
-    shape = next(iter(parts.values())).values.shape[1:]
+        return parts, 2, None
+    if next(iter(parts.values())).paths:
+        return _decoded(parts, target)
+    return arrays.convert(parts, target, in_memory=name == "tensor")
+
+
+def _splits(source: Source, target: Target) -> dict[str, Split]:
+    """Return the splits that the source itself has."""
+    name, parts = _read(source, target)
+    parts, levels, white = _converted(name, parts, target)
+    first = next(iter(parts.values()))
+    shape = first.values.shape[1:]
     for part in parts.values():
         if part.values.shape[1:] != shape:
             raise ValueError(
@@ -106,7 +107,7 @@ def _splits(source: Source, target: Target, pooled: bool) -> dict[str, Split]:
                 "Save them alike, or pass size=(height, width) if only the sizes differ."
             )
     numbered = name in CLASSES or first.factors is not None
-    labels, classes = number_labels(parts, None if numbered else known)
+    labels, classes = number_labels(parts, None if numbered else target.classes)
     preprocessing = {
         "source": name,
         "size": target.size and list(target.size),
@@ -118,14 +119,6 @@ def _splits(source: Source, target: Target, pooled: bool) -> dict[str, Split]:
         "levels": levels,
         "classes": list(CLASSES.get(name, sprites.SHAPES)) if numbered else classes,
     }
-    if pooled and len(parts) > 1:
-        values = torch.cat([part.values for part in parts.values()])
-        paths = [path for part in parts.values() for path in part.paths or ()] or None
-        return {
-            "": Split(
-                values, torch.cat([*labels.values()]) if len(labels) == len(parts) else None, preprocessing, paths=paths
-            )
-        }
     return {
         split: Split(part.values, labels.get(split), preprocessing, paths=part.paths, factors=part.factors)
         for split, part in parts.items()
@@ -141,7 +134,8 @@ def _read(source: Source, target: Target) -> tuple[str, dict[str, Part]]:
                 f"Data must be a name, a path, or a tensor or array (the only kinds that take labels), got a "
                 f"{type(x).__name__}. Stack a list of images first; fit takes a Dataset or DataLoader directly."
             )
-        return "tensor", {"unsplit": Part("The array", _as_array(x), None if y is None else _as_array(y))}
+        labels, usual = None if y is None else _as_array(y), "NCHW" if isinstance(x, Tensor) else None
+        return "tensor", {"unsplit": Part("The array", _as_array(x), labels, usual_layout=usual)}
     if isinstance(source, str) and (name := source.lower().replace("_", "-")) in NAMES:
         if Path(source).exists():
             warnings.warn(
@@ -160,7 +154,7 @@ def _read(source: Source, target: Target) -> tuple[str, dict[str, Part]]:
 def _read_path(path: Path, target: Target) -> dict[str, Part]:
     suffix = path.suffix.lower()
     if path.is_dir():
-        return read_folder(path, target.like["classes"] if target.like else None)
+        return read_folder(path, target.classes)
     if suffix == ".npz":
         return read_npz(path)
     if suffix == ".npy" or IDX_NAME.fullmatch(path.name):
@@ -176,12 +170,12 @@ def _as_array(values: Any) -> np.ndarray:
     return np.asarray(values)
 
 
-def _decoded(parts: dict[str, Part], target: Target) -> tuple[dict[str, Part], int, float | None]:
+def _decoded(parts: dict[str, Part], target: Target) -> arrays.Converted:
     """Decode the image files of all parts together, so that they share their channels and their scaling."""
     if target.like and (len(target.like["shape"]) != 3 or target.like["levels"] is None):
         raise ValueError("These are image files, but like= describes data that is not pixels. Give an array.")
     images, white = decode_all([path for part in parts.values() for path in part.values], target)
-    binary = images.max() <= 1 and (not target.like or target.like["source_levels"] == 2)
+    binary = images.max() <= 1 and target.keeps_binary
     pieces = images.split([len(part.values) for part in parts.values()])
     decoded = {split: part._replace(values=piece) for (split, part), piece in zip(parts.items(), pieces, strict=True)}
     return decoded, 2 if binary else 256, white

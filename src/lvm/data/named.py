@@ -43,13 +43,10 @@ def _download(name: str, split: str, root: Path) -> Part:
     from torchvision import datasets
 
     train = split == "train"
-    which = {"svhn": {"split": split}, "omniglot": {"background": train}}.get(name, {"train": train})
+    if name == "omniglot":  # torchvision lists it in the file system's order, on which splits must not depend
+        paths = sorted(Path(datasets.Omniglot(root, background=train, download=True).target_folder).glob("*/*/*.png"))
+        return Part(name, paths, np.array(["/".join(path.parts[-3:-1]) for path in paths]), paths)
+    which = {"split": split} if name == "svhn" else {"train": train}
     dataset = getattr(datasets, TORCHVISION[name])(root, download=True, **which)
-    if name != "omniglot":
-        labels = dataset.labels if name == "svhn" else dataset.targets
-        return Part(name, torch.as_tensor(dataset.data).numpy(), torch.as_tensor(labels).numpy())
-    # torchvision lists Omniglot in the file system's order, on which the split and the labels must not depend.
-    files = [(dataset._characters[label], file) for file, label in dataset._flat_character_images]
-    order = sorted(range(len(files)), key=files.__getitem__)
-    characters = np.array([Path(files[index][0]).as_posix() for index in order])
-    return Part(name, np.stack([np.asarray(dataset[index][0]) for index in order]), characters)
+    labels = dataset.labels if name == "svhn" else dataset.targets
+    return Part(name, torch.as_tensor(dataset.data).numpy(), torch.as_tensor(labels).numpy())

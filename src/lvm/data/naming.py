@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +23,8 @@ class Part(NamedTuple):
     labels: np.ndarray | None = None
     paths: list[Path] | None = None
     factors: Tensor | None = None
+    usual_layout: str | None = None
+    """What the source's convention says where channels could be first or last."""
 
 
 def parse(name: str) -> tuple[str, str] | None:
@@ -60,9 +61,7 @@ def natural(name: str) -> list[Any]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", fold(name)))]
 
 
-def number_labels(
-    parts: dict[str, Part], known: Sequence[str] | None = None
-) -> tuple[dict[str, Tensor], list[str] | None]:
+def number_labels(parts: dict[str, Part], known: list[str] | None = None) -> tuple[dict[str, Tensor], list[str] | None]:
     """Return the labels of each part that has some, and the class names: the known ones, then any others in order.
 
     Labels that are not classes (real numbers, several attributes at once) stay a float context, with no names.
@@ -77,14 +76,19 @@ def number_labels(
     found = [name for names in spelled.values() for name in names]
     if found and not known and all(y.dtype.kind in "biuf" and y.min() >= 0 and y.max() < 1000 for y in labels.values()):
         found = [str(number) for number in range(max(map(int, found)) + 1)]  # class numbers keep their values
-    classes: dict[str, str] = {}
-    for name in [*(known or ()), *sorted(found, key=natural)]:
-        classes.setdefault(fold(name), name)
-    numbers = {key: number for number, key in enumerate(classes)}
+    known = list(known or ())
+    cased = any(len(set(map(fold, names))) < len(names) for names in (known, *spelled.values()))  # as in A, a, B, b
+    key = str if cased else fold
+    numbers = {key(name): number for number, name in enumerate(known)}
+    if not any(name.isdecimal() for name in known):
+        numbers |= {str(number): number for number in range(len(known))}
+    for name in sorted(found, key=natural):
+        if numbers.setdefault(key(name), len(known)) == len(known):
+            known.append(name)
     return {
-        split: torch.tensor([numbers[fold(name)] for name in spelled[split]])[inverse]
+        split: torch.tensor([numbers[key(name)] for name in spelled[split]])[inverse]
         for split, (_, inverse) in distinct.items()
-    }, list(classes.values()) or None
+    }, known or None
 
 
 def _spell(label: Any) -> str:

@@ -25,6 +25,15 @@ class Target(NamedTuple):
     def channels(self) -> int | None:
         return self.like["shape"][0] if self.like else None
 
+    @property
+    def classes(self) -> list[str] | None:
+        return self.like["classes"] if self.like else None
+
+    @property
+    def keeps_binary(self) -> bool:
+        """Whether values that are all 0 or 1 count as two levels, rather than as very dark pixels."""
+        return self.white is None and (self.like is None or self.like["levels"] == 2)
+
     def white_for(self, peak: float, deep: bool, name: object) -> float | None:
         """Return the value that becomes level 255, if it was given or recorded or the values have over 8 bits."""
         recorded = self.like["white"] if self.like else None

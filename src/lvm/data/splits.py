@@ -83,9 +83,9 @@ class Split(_Described, Dataset):
         if self.preprocessing["source"] == "sprites":  # the factors decide the images, and a few show the renderer
             images = images[:: len(self) // 64 + 1]
         for chunk in chunks(images.shape):
-            digest.update(images[chunk].contiguous().numpy())
+            digest.update(images[chunk].contiguous().numpy().data)
         for extra in (self.labels, self.factors):
-            digest.update(b"none" if extra is None else extra.contiguous().numpy())
+            digest.update(b"none" if extra is None else extra.contiguous().numpy().data)
         return digest.hexdigest()
 
     def subset(self, n: int | None) -> "Split":
@@ -169,6 +169,19 @@ class Data(_Described):
     def quantize(self, levels: int) -> "Data":
         """Return the data with fewer levels: level x of L becomes ⌊x · levels / L⌋."""
         return Data(self.train.quantize(levels), self.valid.quantize(levels), self.test.quantize(levels))
+
+
+def join(splits: list[Split]) -> Split:
+    """Return the examples of several splits as one, with labels if all have some."""
+    if len(splits) == 1:
+        return splits[0]
+    labels = [split.labels for split in splits if split.labels is not None]
+    return Split(
+        torch.cat([split.images[:] for split in splits]),
+        torch.cat(labels) if len(labels) == len(splits) else None,
+        splits[0].preprocessing,
+        paths=[path for split in splits for path in split.paths or ()] or None,
+    )
 
 
 def complete(splits: dict[str, Split]) -> Data:
