@@ -43,7 +43,7 @@ def test_reassigned_buffers_and_frozen_parameters_go_back_and_a_mask_is_no_fault
     class Codebook(Location):
         def __init__(self):
             super().__init__()
-            self.register_buffer("mask", torch.tensor([0.0, -math.inf]))
+            self.register_buffer("mask", torch.tensor([0.0, -math.inf]).expand(2, 2), persistent=False)
             self.register_buffer("sums", torch.zeros(()))
             self.codes = nn.Parameter(torch.zeros(()), requires_grad=False)
 

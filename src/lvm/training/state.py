@@ -114,10 +114,10 @@ class Statistics:
             new = getattr(*slot)
             if unless is None:
                 if tensor is not None and old is not None:
-                    tensor.data = old if tensor.shape != old.shape else tensor.data.copy_(old)
+                    _overwrite(tensor, old)
                 setattr(*slot, tensor)
             elif old is not None and new is not None and new.shape == old.shape:
-                new.data.copy_(new.where(unless, old))
+                _overwrite(new, new.where(unless, old))
 
     def heal(self) -> None:
         """Put back the plain attributes that have become non-finite, such as a running baseline in a float."""
@@ -128,6 +128,13 @@ class Statistics:
                     isinstance(new, Tensor) and not new.isfinite().all()
                 ):
                     namespace[name] = old[name]
+
+
+def _overwrite(tensor: Tensor, values: Tensor) -> None:
+    if tensor.shape != values.shape:
+        tensor.data = values
+    elif 0 not in tensor.stride():  # an expanded tensor cannot be written, and so has not changed
+        tensor.data.copy_(values)
 
 
 def _starts_finite(tensor: Tensor | None) -> bool:
