@@ -1,7 +1,23 @@
 """Models: parts joined into something that can be scored and sampled."""
 
+from lvm.models.auto_encoder import AutoEncoder
 from lvm.models.base import LatentBase
+from lvm.models.convolutional import conv_hierarchy
 from lvm.models.stacked import StackedVAE
+from lvm.models.top_down import TopDownLayer, TopDownVAE
 from lvm.models.vae import VAE
+from lvm.models.vq_vae import VQVAE
+from lvm.models.vq_vae2 import VQVAE2, TwoLevelPrior
 
-__all__ = ["VAE", "LatentBase", "StackedVAE"]
+__all__ = [
+    "VAE",
+    "VQVAE",
+    "VQVAE2",
+    "AutoEncoder",
+    "LatentBase",
+    "StackedVAE",
+    "TopDownLayer",
+    "TopDownVAE",
+    "TwoLevelPrior",
+    "conv_hierarchy",
+]

@@ -1,8 +1,20 @@
 """Objectives: thin modules that own a model and turn a batch into a loss, a bound and metrics."""
 
-from lvm.objectives.base import MaximumLikelihood, Objective
+from lvm.objectives.base import MaximumLikelihood, Objective, Reconstruction
 from lvm.objectives.elbo import ELBO
 from lvm.objectives.iwae import IWAE
-from lvm.objectives.weighting import Beta, KLWeight
+from lvm.objectives.quantized import VQLoss
+from lvm.objectives.weighting import Beta, FreeBits, KLWeight, Warmup
 
-__all__ = ["ELBO", "IWAE", "Beta", "KLWeight", "MaximumLikelihood", "Objective"]
+__all__ = [
+    "ELBO",
+    "IWAE",
+    "Beta",
+    "FreeBits",
+    "KLWeight",
+    "MaximumLikelihood",
+    "Objective",
+    "Reconstruction",
+    "VQLoss",
+    "Warmup",
+]

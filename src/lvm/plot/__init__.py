@@ -5,7 +5,18 @@ be grey or colour; other channels lie side by side, and a vector is drawn as a s
 """
 
 from lvm.plot.canvas import figure, grid, save
+from lvm.plot.codes import code_usage
 from lvm.plot.history import curves
 from lvm.plot.models import interpolations, reconstructions, samples, traversals
 
-__all__ = ["curves", "figure", "grid", "interpolations", "reconstructions", "samples", "save", "traversals"]
+__all__ = [
+    "code_usage",
+    "curves",
+    "figure",
+    "grid",
+    "interpolations",
+    "reconstructions",
+    "samples",
+    "save",
+    "traversals",
+]

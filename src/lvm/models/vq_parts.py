@@ -1,0 +1,113 @@
+"""Calling the quantizers and priors of a VQ-VAE, whether they are lvm's or a user's."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lvm.parts import call
+from lvm.protocols import levels_of, takes_context
+from lvm.quantizers import Quantized, look_up
+from lvm.quantizers.codes import checked_indices
+from lvm.runtime import dtype_of, evaluating
+
+_MARKS = 16
+
+
+def run(network: nn.Module, x: Tensor, context: Tensor | None) -> Tensor:
+    """Call a network in its own dtype, and refuse an output that is no tensor."""
+    output = call(network, x.to(dtype_of(network, default=x.dtype)), context=context)
+    if not isinstance(output, Tensor):
+        raise TypeError(
+            f"A VQ-VAE's {type(network).__name__} must return a tensor (batch, dim, ...), got a "
+            f"{type(output).__name__}. Pass a plain network, such as lvm.nn.ConvEncoder(..., spatial=True)."
+        )
+    return output
+
+
+def grid_of(network: nn.Module, given: Sequence[int] | None, argument: str) -> tuple[int, ...]:
+    """Return the grid of codes that a network gives: the one stated, or that of its ``output_shape``."""
+    if given is not None:
+        return tuple(given)
+    shape = getattr(network, "output_shape", None)
+    if shape is None:
+        raise ValueError(
+            f"The encoder ({type(network).__name__}) has no output_shape, so pass {argument}=: the axes of its output "
+            "after (batch, dim), such as (8, 8)."
+        )
+    return tuple(shape[1:])
+
+
+def count_codes(quantizer: Any) -> int:
+    """Return the size of a quantizer's codebook."""
+    if hasattr(quantizer, "lookup") and isinstance(getattr(quantizer, "codes", None), int):
+        return quantizer.codes
+    if isinstance(getattr(quantizer, "codebook", None), Tensor) and quantizer.codebook.ndim == 2:
+        return len(quantizer.codebook)
+    raise TypeError(
+        f"A quantizer needs a number of codes and lookup(indices), or a codebook (codes, dim), but got a "
+        f"{type(quantizer).__name__} with neither. See lvm.quantizers.Quantizer."
+    )
+
+
+def quantize_on(grid: tuple[int, ...], quantizer: nn.Module, z: Tensor) -> Quantized:
+    """Call a quantizer, and check the shapes of what goes in and what comes out."""
+    if tuple(z.shape[2:]) != grid:
+        raise ValueError(
+            f"This model's codes lie on a grid {grid}, but the encoder gave {tuple(z.shape)}, with a grid "
+            f"{tuple(z.shape[2:])}. Give it examples of the size that it was built for."
+        )
+    output, expected = quantizer(z), [tuple(z.shape), (len(z), *grid), (len(z),)]
+    fields = [getattr(output, name, None) for name in Quantized._fields]
+    came = [tuple(field.shape) if isinstance(field, Tensor) else None for field in fields]
+    if came != expected:
+        raise ValueError(
+            f"The quantizer ({type(quantizer).__name__}) must return .values, .indices and .loss shaped {expected}, "
+            f"got {came}. Return a lvm.Quantized, whose loss is summed within each example."
+        )
+    return Quantized(output.values, output.indices, output.loss)
+
+
+def values_on(grid: tuple[int, ...], quantizer: Any, codes: Tensor) -> Tensor:
+    """Return the values of a batch of codes of any integer dtype, with or without their channel axis."""
+    indices = checked_indices(shaped(codes, (len(codes), 1, *grid)), count_codes(quantizer))[:, 0]
+    return quantizer.lookup(indices) if hasattr(quantizer, "lookup") else look_up(quantizer.codebook, indices)
+
+
+def shaped(codes: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Return codes in this shape. They may come flat or without the channel axis, but not on another grid."""
+    if tuple(codes.shape) not in (shape, (shape[0], math.prod(shape[1:])), *[(shape[0], *shape[2:])] * (shape[1] == 1)):
+        raise ValueError(f"Expected codes shaped {shape}, got {tuple(codes.shape)}. Check the shape of the prior.")
+    return codes.reshape(shape)
+
+
+def check_prior(prior: Any, sizes: set[int]) -> None:
+    """Refuse a prior without the two methods, or whose ``levels`` are not the size of each codebook that it serves."""
+    name, levels = type(prior).__name__, levels_of(prior)
+    if not (isinstance(prior, nn.Module) and hasattr(prior, "log_prob") and hasattr(prior, "sample")):
+        raise TypeError(f"A prior over codes must be an nn.Module with log_prob(codes) and sample(n), got a {name}.")
+    if levels is not None and sizes != {levels}:
+        raise ValueError(
+            f"The prior ({name}) has {levels} levels, but there are {' and '.join(map(str, sorted(sizes)))} codes. "
+            "Give it one level for each code."
+        )
+
+
+def prior_sample(prior: Any, shape: tuple[int, ...], context: Tensor | None, options: dict[str, Any]) -> Tensor:
+    """Draw int64 codes of this shape from a prior in eval mode, with the context only if it takes one."""
+    with evaluating(prior):
+        codes = prior.sample(shape[0], **({"context": context} if takes_context(prior) else {}), **options)
+    return shaped(codes, shape).long()
+
+
+@torch.no_grad()
+def mark_of(prior: nn.Module | None, like: Tensor) -> Tensor:
+    """Return the largest magnitudes of some of a prior's parameters, padded with −1.
+
+    Fitting changes them. Unlike a sum or a hash they are exact on every device, and follow a change of dtype.
+    """
+    parameters = [] if prior is None else [parameter for parameter in prior.parameters() if parameter.numel()]
+    peaks = [parameter.abs().amax().to(like) for parameter in parameters[:: -(len(parameters) // _MARKS + 1)]]
+    return torch.stack(peaks + [like.new_full((), -1.0)] * (_MARKS - len(peaks)))

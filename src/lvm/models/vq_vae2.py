@@ -1,0 +1,197 @@
+"""The vector-quantized auto-encoder with two levels of codes, and its prior."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lvm.decoders import Decoder
+from lvm.likelihoods import Likelihood
+from lvm.models.vq_base import QuantizedBase
+from lvm.models.vq_parts import check_prior, count_codes, grid_of, prior_sample, quantize_on, run, values_on
+from lvm.nn import ConvDecoder, ConvEncoder
+from lvm.nn.inputs import Shape
+from lvm.parts import call, check_context, exact_log_prob
+from lvm.protocols import takes_context
+from lvm.quantizers import Quantized, VectorQuantizer, look_up
+from lvm.runtime import evaluating
+
+
+class Codes(NamedTuple):
+    """The indices of both levels, each an image of one channel."""
+
+    top: Tensor
+    bottom: Tensor
+
+
+def _split(codes: Tensor, top: tuple[int, ...], bottom: tuple[int, ...]) -> Codes:
+    sizes = [math.prod(top), math.prod(bottom)]
+    if tuple(codes.shape[1:]) != (sum(sizes),):
+        raise ValueError(
+            f"Expected codes shaped (batch, {sum(sizes)}): the top's {top} and then the bottom's {bottom}, flattened "
+            f"as encode_all gives them. Got {tuple(codes.shape)}."
+        )
+    upper, lower = codes.split(sizes, 1)
+    return Codes(upper.unflatten(1, top), lower.unflatten(1, bottom))
+
+
+class VQVAE2(QuantizedBase):
+    """Coarse top codes, and fine bottom codes for what the top leaves out. `for_images` builds all its parts.
+
+    Razavi, van den Oord and Vinyals (2019), "Generating Diverse High-Fidelity Images with VQ-VAE-2".
+
+        features = encoder(x)
+        above = top_decoder(top_quantizer(top_encoder(features)))
+        below = bottom_quantizer(merger(features ⊕ above))
+        p(x | codes) = decoder(below ⊕ above)
+
+    Here ⊕ joins channels, and all but the decoder and the quantizers are plain networks. It is trained like `VQVAE`.
+
+    Args:
+        prior: a `TwoLevelPrior`, or any module with ``log_prob(codes)`` and ``sample(n)`` over one flat sequence of
+            codes, the top's first. It may also be assigned later.
+        top_grid: needed if the top encoder has no ``output_shape``.
+        bottom_grid: needed if the encoder has none.
+
+    Example:
+        >>> import lvm
+        >>> model = VQVAE2.for_images((3, 20, 13), lvm.likelihoods.LogisticMixture(256, 2))
+        >>> top, bottom = model.encode(torch.zeros(5, 3, 20, 13))
+        >>> top.shape, bottom.shape, model.decode((top, bottom)).sample().shape
+        (torch.Size([5, 1, 3, 2]), torch.Size([5, 1, 5, 4]), torch.Size([5, 3, 20, 13]))
+    """
+
+    top_encoder: nn.Module
+    top_quantizer: nn.Module
+    top_decoder: nn.Module
+    merger: nn.Module
+    bottom_quantizer: nn.Module
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        top_encoder: nn.Module,
+        top_quantizer: nn.Module,
+        top_decoder: nn.Module,
+        merger: nn.Module,
+        bottom_quantizer: nn.Module,
+        decoder: nn.Module,
+        prior: nn.Module | None = None,
+        *,
+        top_grid: Sequence[int] | None = None,
+        bottom_grid: Sequence[int] | None = None,
+    ) -> None:
+        self.top_shape = (1, *grid_of(top_encoder, top_grid, "top_grid"))
+        self.bottom_shape = (1, *grid_of(encoder, bottom_grid, "bottom_grid"))
+        parts = {"encoder": encoder, "top_encoder": top_encoder, "top_quantizer": top_quantizer}
+        parts |= {"top_decoder": top_decoder, "merger": merger, "bottom_quantizer": bottom_quantizer}
+        super().__init__((math.prod(self.top_shape) + math.prod(self.bottom_shape),), prior, **parts, decoder=decoder)
+
+    @classmethod
+    def for_images(
+        cls,
+        shape: Sequence[int],
+        likelihood: Likelihood,
+        codes: int = 512,
+        dim: int = 16,
+        channels: Sequence[int] = (32, 64),
+    ) -> "VQVAE2":
+        """Return a convolutional model. Each of ``channels`` halves the bottom grid, and the top's is half of that."""
+        width = channels[-1]
+        encoder = ConvEncoder(shape, width, channels, spatial=True)
+        top_encoder = ConvEncoder(encoder.output_shape, dim, [width], spatial=True)
+        grid = encoder.output_shape[1:]
+        return cls(
+            encoder,
+            top_encoder,
+            VectorQuantizer(codes, dim),
+            ConvDecoder(top_encoder.output_shape, (dim, *grid), [width]),
+            nn.Conv2d(width + dim, dim, 1),
+            VectorQuantizer(codes, dim),
+            Decoder(ConvDecoder((2 * dim, *grid), likelihood.parameter_shape(shape), channels), likelihood),
+        )
+
+    def encode(self, x: Tensor, context: Tensor | None = None) -> Codes:
+        """Return the int64 indices of the top and of the bottom codes."""
+        return self.split(self.observe(x, context))
+
+    def split(self, codes: Tensor) -> Codes:
+        """Return the two levels of the flat codes that `encode_all` and `sample_codes` give."""
+        return _split(codes, self.top_shape, self.bottom_shape)
+
+    def codebooks(self) -> dict[str, tuple[int, int]]:
+        return {
+            "_top": (count_codes(self.top_quantizer), math.prod(self.top_shape)),
+            "_bottom": (count_codes(self.bottom_quantizer), math.prod(self.bottom_shape)),
+        }
+
+    def quantize(self, x: Tensor, context: Tensor | None) -> tuple[Tensor, list[Quantized]]:
+        features = run(self.encoder, x, context)
+        top = quantize_on(self.top_shape[1:], self.top_quantizer, run(self.top_encoder, features, context))
+        above = run(self.top_decoder, top.values, context)
+        merged = run(self.merger, torch.cat([features, above], 1), context)
+        bottom = quantize_on(self.bottom_shape[1:], self.bottom_quantizer, merged)
+        return torch.cat([bottom.values, above], 1), [top, bottom]
+
+    def lookup(self, codes: Tensor | Sequence[Tensor], context: Tensor | None = None) -> Tensor:
+        top, bottom = self.split(codes) if isinstance(codes, Tensor) else codes
+        above = run(self.top_decoder, values_on(self.top_shape[1:], self.top_quantizer, top), context)
+        return torch.cat([values_on(self.bottom_shape[1:], self.bottom_quantizer, bottom), above], 1)
+
+
+class TwoLevelPrior(nn.Module):
+    """p(top) p(bottom | top) over the flat codes of a `VQVAE2`, so that one fit trains both.
+
+    The top codes are embedded and enlarged into a map of features, which is the bottom prior's context.
+
+    Args:
+        model: gives the grids and the numbers of codes. It is not kept.
+        top: any prior over ``model.top_shape``. It gets the label if it takes a context.
+        bottom: any prior over ``model.bottom_shape`` whose context is shaped (features, *bottom grid).
+        features: the channels of that map.
+        context: the number of classes, or the shape of a context, for the map and so the bottom to depend on.
+    """
+
+    def __init__(
+        self, model: VQVAE2, top: nn.Module, bottom: nn.Module, features: int = 32, *, context: Shape | None = None
+    ) -> None:
+        super().__init__()
+        self.top_shape, self.bottom_shape = model.top_shape, model.bottom_shape
+        sizes = count_codes(model.top_quantizer), count_codes(model.bottom_quantizer)
+        for prior, size in zip((top, bottom), sizes, strict=True):
+            check_prior(prior, {size})
+        grid = self.bottom_shape[1:]
+        if not takes_context(bottom):
+            raise ValueError(f"The bottom prior must depend on the top. Build it with context={(features, *grid)}.")
+        self.top, self.bottom = top, bottom
+        self.embedding = nn.Parameter(torch.randn(sizes[0], features))
+        doublings = max(math.ceil(math.log2(b / t)) for b, t in zip(grid, self.top_shape[1:], strict=True))
+        self.enlarge = ConvDecoder(
+            (features, *self.top_shape[1:]), (features, *grid), [features] * max(doublings, 1), context=context
+        )
+
+    @property
+    def takes_context(self) -> bool:
+        return takes_context(self.top) or takes_context(self.enlarge)
+
+    def log_prob(self, codes: Tensor, context: Tensor | None = None) -> Tensor:
+        """Return log p(top) + log p(bottom | top), shaped (batch,)."""
+        check_context(self, context, len(codes))
+        whole = codes.long() if not codes.is_floating_point() else codes.long().where(codes == codes.round(), -1)
+        top, bottom = _split(whole, self.top_shape, self.bottom_shape)
+        log_top = exact_log_prob(self.top, top, context if takes_context(self.top) else None)
+        return log_top + exact_log_prob(self.bottom, bottom, self._features(top, context))
+
+    @torch.no_grad()
+    def sample(self, n: int, context: Tensor | None = None, **options: Any) -> Tensor:
+        """Draw flat codes, the top first. Options, such as ``temperature``, go to both levels."""
+        check_context(self, context, n)
+        with evaluating(self):
+            top = prior_sample(self.top, (n, *self.top_shape), context, options)
+            bottom = prior_sample(self.bottom, (n, *self.bottom_shape), self._features(top, context), options)
+        return torch.cat([top.flatten(1), bottom.flatten(1)], 1)
+
+    def _features(self, top: Tensor, context: Tensor | None) -> Tensor:
+        return call(self.enlarge, look_up(self.embedding, top[:, 0]), context=context)

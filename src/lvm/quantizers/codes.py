@@ -1,0 +1,114 @@
+"""What a quantizer gives, and the plain functions between vectors, indices and counts."""
+
+from contextlib import nullcontext
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from lvm.runtime import free_to_read, widen
+
+_GROUP = 32  # codes whose best score is found by one vectorised reduction
+
+
+class Quantized(NamedTuple):
+    """What a quantizer returns for an input shaped (batch, dim, ...)."""
+
+    values: Tensor
+    """The chosen codes, shaped like the input, to which they pass their gradient unchanged."""
+    indices: Tensor
+    """Their numbers, shaped (batch, ...)."""
+    loss: Tensor
+    """What to add to each example's loss, shaped (batch,)."""
+
+
+class Quantizer(Protocol):
+    """All that the models use of a quantizer. A ``codebook`` shaped (codes, dim) may replace `codes` and `lookup`."""
+
+    codes: int
+
+    def __call__(self, z: Tensor) -> Quantized: ...
+
+    def lookup(self, indices: Tensor) -> Tensor:
+        """Return the values (batch, dim, ...) of indices (batch, ...)."""
+
+
+class CodeUsage(NamedTuple):
+    """How evenly some indices use a codebook."""
+
+    counts: Tensor
+    """How often each code occurs."""
+    perplexity: Tensor
+    """exp(entropy) of those frequencies: from 1, for a single code, up to the number of codes."""
+    usage: Tensor
+    """The share of the codes that occur at all."""
+
+
+def checked_indices(indices: Tensor, codes: int) -> Tensor:
+    """Return indices as int64. One outside 0..codes − 1 raises wherever the check is free."""
+    if indices.is_floating_point():
+        raise TypeError(f"Codes must be integers, got {indices.dtype}. Use .long() on them.")
+    indices = indices.long()
+    if free_to_read(indices) and ((indices < 0) | (indices >= codes)).any():
+        low, high = indices.aminmax()
+        raise ValueError(f"Expected codes from 0 to {codes - 1}, got {low} to {high}. They belong to another codebook.")
+    return indices
+
+
+def look_up(codebook: Tensor, indices: Tensor) -> Tensor:
+    """Return the values (batch, dim, ...) of indices (batch, ...). A bad index raises on the CPU, and else gives NaN.
+
+    Example:
+        >>> look_up(torch.tensor([[1.0, 2.0], [3.0, 4.0]]), torch.tensor([1], dtype=torch.uint8))
+        tensor([[3., 4.]])
+    """
+    indices = checked_indices(indices, len(codebook))
+    inside = indices.clamp(0, len(codebook) - 1)
+    values = torch.nn.functional.embedding(inside, codebook)
+    return values.where((inside == indices).unsqueeze(-1), torch.nan).movedim(-1, 1)
+
+
+def code_usage(indices: Tensor, codes: int) -> CodeUsage:
+    """Count indices of any shape against a codebook of this size.
+
+    Example:
+        >>> code_usage(torch.tensor([0, 0, 3, 3]), codes=4)
+        CodeUsage(counts=tensor([2, 0, 0, 2]), perplexity=tensor(2.), usage=tensor(0.5000))
+    """
+    flat = checked_indices(indices, codes).flatten()
+    counts = flat.new_zeros(codes).index_add_(0, flat, torch.ones_like(flat))
+    return CodeUsage(counts, torch.special.entr(counts / len(flat)).sum().exp(), (counts > 0).sum() / codes)
+
+
+@torch.no_grad()
+def nearest_code(vectors: Tensor, codebook: Tensor, centre: Tensor | None = None) -> Tensor:
+    """Return the index of the nearest code to each vector, in at least float32 and in pieces of a fixed size.
+
+    Args:
+        vectors: shaped (N, dim).
+        codebook: shaped (codes, dim).
+        centre: a point among the vectors, by default the mean code. Distances are expanded about it, so that an offset
+            that vectors and codes share costs no precision.
+    """
+    device = vectors.device.type
+    with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
+        codebook = widen(codebook).to(torch.promote_types(widen(codebook).dtype, vectors.dtype))
+        centre = codebook.mean(0) if centre is None else centre.to(codebook.dtype)
+        codebook = codebook - centre
+        # ‖v − c‖² − ‖v‖² = (v, 1) · (−2c, ‖c‖²). Copies of the last code fill the last group, and lose every tie.
+        weights = torch.cat([-2 * codebook, codebook.square().sum(1, keepdim=True)], 1)
+        weights = torch.cat([weights, weights[-1:].expand(-len(codebook) % _GROUP, -1)])
+        cached = 2**19 if device == "cpu" and not torch.compiler.is_compiling() else 2**25
+        rows = max(cached // max(weights.shape), 32)
+        indices = torch.empty(len(vectors), dtype=torch.int64, device=vectors.device)
+        for start in range(0, len(vectors), rows):
+            piece = torch.nn.functional.pad(vectors[start : start + rows] - centre, (0, 1), value=1.0)
+            indices[start : start + rows] = _argmin((weights @ piece.T).unflatten(0, (-1, _GROUP)))
+        return indices.clamp_(max=len(codebook) - 1)
+
+
+def _argmin(scores: Tensor) -> Tensor:
+    """Search (groups, members, N) over its first two axes. A minimum is many times faster without its index."""
+    group = scores.amin(1).min(0).indices
+    members = scores.gather(0, group.expand(1, _GROUP, -1))[0]
+    return group * _GROUP + members.min(0).indices

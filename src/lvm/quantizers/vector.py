@@ -1,0 +1,180 @@
+"""The learned codebook."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, distributed, nn
+
+from lvm.functional import sum_trailing
+from lvm.quantizers.codes import Quantized, look_up, nearest_code
+from lvm.runtime import widen
+
+
+class VectorQuantizer(nn.Module):
+    """Replaces each vector z by its nearest code e, and passes the gradient straight through.
+
+    Van den Oord, Vinyals and Kavukcuoglu (2017), "Neural Discrete Representation Learning".
+
+    The loss is ``commitment`` × ‖z − stop(e)‖², plus ‖stop(z) − e‖² if the codes learn by gradient, *summed* over an
+    example's positions and dimensions, like the nats that it joins.
+
+    The first training batch fills the codebook, unless you have written your own into it. Only training mode changes
+    any state, vectors that are not finite change none, and all processes of a distributed run make the same update.
+
+    Args:
+        codes: the number of codes.
+        dim: the length of each. Inputs are shaped (batch, dim, ...): vectors, sequences, images or volumes.
+        commitment: the paper's β.
+        update: with ``"ema"`` each code is the moving mean of its vectors; with ``"gradient"`` it is a parameter.
+        decay: of that moving mean, for each batch.
+        patience: a code that none of the last ``patience × codes`` vectors chose is dead, and restarts at a vector of
+            the batch. None restarts nothing.
+
+    Example:
+        >>> values, indices, loss = VectorQuantizer(codes=16, dim=3)(torch.randn(2, 3, 5, 7))
+        >>> values.shape, indices.shape, loss.shape
+        (torch.Size([2, 3, 5, 7]), torch.Size([2, 5, 7]), torch.Size([2]))
+    """
+
+    codebook: Tensor
+    counts: Tensor
+    """The moving mean of how many vectors of a batch choose each code."""
+    idle: Tensor
+    """How many vectors have passed since each code was chosen."""
+    placeholder: Tensor
+    """The random start of the codebook, which counts as not initialised for as long as it equals this."""
+
+    def __init__(
+        self,
+        codes: int,
+        dim: int,
+        *,
+        commitment: float = 0.25,
+        update: Literal["ema", "gradient"] = "ema",
+        decay: float = 0.99,
+        patience: float | None = 50,
+    ) -> None:
+        super().__init__()
+        for name, value, valid, expected in (
+            ("codes", codes, isinstance(codes, int) and codes >= 1, "a whole number from 1 up"),
+            ("dim", dim, isinstance(dim, int) and dim >= 1, "a whole number from 1 up"),
+            ("commitment", commitment, 0 <= commitment < math.inf, "a finite number from 0 up"),
+            ("update", update, update in ("ema", "gradient"), "'ema' or 'gradient'"),
+            ("decay", decay, 0 <= decay < 1, "at least 0 and below 1"),
+            ("patience", patience, patience is None or 0 < patience < math.inf, "above 0, or None for no restarts"),
+        ):
+            if not valid:
+                raise ValueError(f"VectorQuantizer's {name} must be {expected}, got {value!r}.")
+        self.codes, self.dim, self.commitment = codes, dim, commitment
+        self.update, self.decay, self.patience = update, decay, patience
+        start = torch.randn(codes, dim) / math.sqrt(dim)
+        self.codebook = nn.Buffer(start) if update == "ema" else nn.Parameter(start)
+        self.placeholder = nn.Buffer(start.clone())
+        self.counts = nn.Buffer(torch.zeros(codes))
+        self.idle = nn.Buffer(torch.zeros(codes, dtype=torch.int64))
+
+    def forward(self, z: Tensor) -> Quantized:
+        if z.ndim < 2 or z.shape[1] != self.dim:
+            raise ValueError(
+                f"VectorQuantizer expects input shaped (batch, {self.dim}, ...), got {tuple(z.shape)}. "
+                "The vectors lie along axis 1: use z.movedim(-1, 1) if yours lie along the last."
+            )
+        dtype, grid = torch.promote_types(z.dtype, self.codebook.dtype), (len(z), *z.shape[2:])
+        vectors = widen(z.to(dtype)).movedim(1, -1).reshape(-1, self.dim)
+        if self.training:
+            self._initialise(vectors.detach())
+        codebook = self.codebook.to(vectors.dtype, copy=True)  # backward needs it as it was before the update
+        weights = widen(self.counts)[:, None] + 1e-12
+        indices = nearest_code(vectors, codebook, (weights * codebook.detach()).sum(0) / weights.sum())
+        values, for_vectors, for_codes = _Snap.apply(vectors, codebook, indices)
+        if self.training:
+            self._learn(vectors.detach(), indices, for_vectors.detach())
+        loss = self.commitment * for_vectors + (for_codes if self.update == "gradient" else 0.0)
+        values = values.reshape(*grid, self.dim).movedim(-1, 1).to(dtype)
+        return Quantized(values, indices.reshape(grid), sum_trailing(loss.reshape(grid)))
+
+    def lookup(self, indices: Tensor) -> Tensor:
+        """Return the values (batch, dim, ...) of indices (batch, ...) of any integer dtype."""
+        return look_up(self.codebook, indices)
+
+    @torch.no_grad()
+    def _initialise(self, vectors: Tensor) -> None:
+        drawn, found = self._draw(vectors, torch.linalg.vector_norm(vectors, dim=1).isfinite().to(vectors.dtype))
+        fresh = (self.codebook == self.placeholder).all()
+        self.codebook.copy_(drawn.where((fresh & found)[:, None], self.codebook))
+
+    @torch.no_grad()
+    def _learn(self, vectors: Tensor, indices: Tensor, errors: Tensor) -> None:
+        finite = errors.isfinite()
+        bins = indices.where(finite, self.codes)  # one more bin takes what is not finite
+        hits = _summed(bins.new_zeros(self.codes + 1).index_add_(0, bins, torch.ones_like(bins))[:-1])
+        codebook = self.codebook.to(vectors.dtype)
+        counts = torch.where(hits.any(), self.decay * widen(self.counts) + (1 - self.decay) * hits, self.counts)
+        if self.update == "ema":
+            # The ratio of a moving sum to the moving count, as a step: an unused code stays exactly where it is.
+            sums = _summed(vectors.new_zeros(self.codes + 1, self.dim).index_add_(0, bins, vectors)[:-1])
+            rate = torch.where(hits > 0, (1 - self.decay) / counts, 0.0)
+            codebook = codebook + rate[:, None] * (sums - hits[:, None] * codebook)
+        idle = torch.where(hits > 0, 0, self.idle + hits.sum())
+        if self.patience is not None:
+            # Vectors are drawn by their distance to a code, so that a flat background is not given code after code.
+            drawn, found = self._draw(vectors, (errors.sqrt() + 1e-12).where(finite, 0.0))
+            dead = found & (idle >= self.patience * self.codes)
+            codebook = drawn.where(dead[:, None], codebook)
+            counts, idle = counts.masked_fill(dead, 0), idle.masked_fill(dead, 0)
+        self.codebook.copy_(codebook)
+        self.counts.copy_(counts)
+        self.idle.copy_(idle)
+
+    def _draw(self, vectors: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Draw a vector for each code by weight, the same in all processes, and say for which codes there was one."""
+        if not len(vectors):
+            vectors, weights = vectors.new_zeros(1, self.dim), weights.new_zeros(1)
+        cumulative = weights.cumsum(0)
+        # Evenly spaced points repeat no vector needlessly. Shuffled, any few of them still come from the whole batch.
+        points = torch.randperm(self.codes, device=weights.device) + weights.new_empty(self.codes).uniform_()
+        rows = torch.searchsorted(cumulative, points * (cumulative[-1] / self.codes)).clamp(max=len(vectors) - 1)
+        drawn, found = vectors.index_select(0, rows), weights.index_select(0, rows) > 0
+        if not _is_distributed():
+            return drawn, found
+        # Each code takes the vector of one process, chosen at random among those that have one.
+        world, rank = distributed.get_world_size(), distributed.get_rank()
+        bids = (torch.randint_like(rows, 1, 2**30) * world + rank) * found
+        best = bids.clone()
+        distributed.all_reduce(best, distributed.ReduceOp.MAX)
+        return _summed(drawn.where((found & (bids == best))[:, None], 0.0)), best > 0
+
+    def extra_repr(self) -> str:
+        return f"codes={self.codes}, dim={self.dim}, update={self.update!r}"
+
+
+class _Snap(torch.autograd.Function):
+    """Gives e, ‖z − stop(e)‖² and ‖stop(z) − e‖², with a third of the memory that autograd would take for them."""
+
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, codebook: Tensor, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.save_for_backward(vectors, codebook, indices)
+        errors = torch.linalg.vector_norm(codebook.index_select(0, indices).sub_(vectors), dim=1).square()
+        # A vector that is not finite has no nearest code, and must not come out as one.
+        return codebook.index_select(0, indices).add_(0 * errors[:, None]), errors, errors.clone()
+
+    @staticmethod
+    def backward(ctx: Any, values: Tensor, for_vectors: Tensor, for_codes: Tensor) -> tuple[Tensor | None, ...]:
+        vectors, codebook, indices = ctx.saved_tensors
+        offsets = codebook.index_select(0, indices).sub_(vectors)
+        to_codebook = None
+        if ctx.needs_input_grad[1]:
+            to_codebook = torch.zeros_like(codebook).index_add_(0, indices, offsets * (2 * for_codes[:, None]))
+        return offsets.mul_(-2 * for_vectors[:, None]).add_(values), to_codebook, None
+
+
+def _is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def _summed(tensor: Tensor) -> Tensor:
+    """Sum a tensor over all processes, in place."""
+    if _is_distributed():
+        distributed.all_reduce(tensor)
+    return tensor
