@@ -1,0 +1,20 @@
+"""Timing that holds up on a busy machine."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+
+def interleaved(jobs: Mapping[str, Callable[[], object]], rounds: int = 5, warm_up: int = 1) -> dict[str, float]:
+    """Return each job's median seconds. The jobs take turns, so that a slow spell of the machine hits them alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(warm_up + rounds):
+        for name, job in jobs.items():
+            start = time.perf_counter()
+            job()
+            if torch.accelerator.is_available():
+                torch.accelerator.synchronize()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times[warm_up:]) for name, times in seconds.items()}
