@@ -16,6 +16,7 @@ from lvm import (
     testing,
     training,
 )
+from lvm.autoregressive import MADE, Autoregressive, GatedPixelCNN, PixelCNN, PixelCNNPP, PixelRNN, PixelSNAIL
 from lvm.data import binarize, to_levels
 from lvm.decoders import Decoder
 from lvm.encoders import FlowEncoder, GaussianEncoder, VonMisesFisherEncoder
@@ -39,17 +40,24 @@ from lvm.training import fit, load_weights, save_weights
 __all__ = [
     "ELBO",
     "IWAE",
+    "MADE",
     "VAE",
     "VQVAE",
     "VQVAE2",
     "AutoEncoder",
+    "Autoregressive",
     "CorrelatedPrior",
     "Decoder",
     "FlowEncoder",
     "FlowPrior",
+    "GatedPixelCNN",
     "GaussianEncoder",
     "MaximumLikelihood",
     "MixturePrior",
+    "PixelCNN",
+    "PixelCNNPP",
+    "PixelRNN",
+    "PixelSNAIL",
     "Quantized",
     "SphericalPrior",
     "StackedVAE",

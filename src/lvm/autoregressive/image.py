@@ -1,0 +1,127 @@
+"""What the image models share: pixel features, conditioning, and a head that orders the colours."""
+
+from collections.abc import Callable, Sequence
+from itertools import cycle, islice
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.nn import functional as F
+
+from lvm.autoregressive.base import Autoregressive
+from lvm.autoregressive.inputs import Conditioning, PixelFeatures, check_share, drop_positions
+from lvm.autoregressive.likelihood import traits_of
+from lvm.nn.causal import MaskedConv2d
+from lvm.nn.causal.blocks import pointwise
+from lvm.nn.inputs import Shape, as_shape
+from lvm.runtime import dtype_of
+
+AnyLikelihood = Callable[[Tensor], Distribution]
+TrunkMaker = Callable[[int, int | None], nn.Module]
+"""Builds a trunk from the number of input features, and that of conditioning features if there are any."""
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every image model passes on to `ImageModel`."""
+
+    context: Shape | None
+    latents: Shape | None
+    embed: bool
+    input_dropout: float
+
+
+def layer_dilations(dilations: int | Sequence[int], layers: int) -> list[int]:
+    """Return a dilation for each layer, repeating the given ones."""
+    if layers < 1:
+        raise ValueError(f"The number of layers must be at least 1, got {layers}.")
+    return list(islice(cycle(as_shape(dilations)), layers))
+
+
+class _Head(nn.Module):
+    """Two 1×1 layers. With several colours, they also see the earlier colours of the pixel that they predict."""
+
+    def __init__(self, channels: int, features: int, outputs: int, colours: int) -> None:
+        super().__init__()
+        hidden = channels if colours == 1 else colours * max(channels // 2, 16)
+        self.hidden = pointwise(channels, hidden)
+        self.earlier = MaskedConv2d(features, hidden, 1, "A", colours=colours, bias=False) if colours > 1 else None
+        self.last = MaskedConv2d(hidden, outputs, 1, colours=colours)
+
+    def forward(self, h: Tensor, pixels: Tensor) -> Tensor:
+        h = self.hidden(F.elu(h))
+        return self.last((h if self.earlier is None else h + self.earlier(pixels)).relu())
+
+
+class _Network(nn.Module):
+    """The trunk sees only earlier pixels, so the sampler runs it once a pixel, and the small head once a colour."""
+
+    def __init__(
+        self, features: PixelFeatures, conditioning: Conditioning, trunk: nn.Module, head: _Head, input_dropout: float
+    ) -> None:
+        super().__init__()
+        self.features, self.conditioning, self.trunk, self.head = features, conditioning, trunk, head
+        self.input_dropout, self.takes_context = check_share(input_dropout), conditioning.from_context is not None
+
+    def forward(self, x: Tensor, z: Tensor | None = None, context: Tensor | None = None) -> Tensor:
+        pixels = self.features(x).to(dtype_of(self.head))
+        # A channel of ones tells a grey pixel from one that is dropped, or outside the image.
+        marked = torch.cat([pixels, torch.ones_like(pixels[:, :1])], 1)
+        if self.training and self.input_dropout:
+            marked = drop_positions(marked, self.input_dropout)
+        return self.head(self.trunk(marked, self.conditioning(z, context, len(x))), pixels)
+
+
+class ImageModel(Autoregressive):
+    """The base of the image models, which differ only in their trunk.
+
+    Each channel of a pixel depends on the earlier ones, except that under a density more than 3 channels, such as a
+    VAE's latents have, are independent given the earlier positions.
+
+    Args:
+        shape: (channels, height, width).
+        likelihood: one of `lvm.likelihoods`, or any callable from parameters to a distribution.
+        channels: those of the trunk's output.
+        trunk: builds the module that maps pixel features and conditioning to features of the earlier pixels.
+        context: a number of labels, the length of a vector, or the shape (channels, height, width) of a map, which is
+            enlarged if it is coarser than the image.
+        latents: the length or the shape of z, if the model is to be a decoder.
+        embed: whether levels enter through an embedding, as codes must, since their order means nothing.
+        input_dropout: the share of earlier pixels that is hidden in training, which makes a decoder rely on z.
+    """
+
+    net: Any
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        likelihood: AnyLikelihood,
+        channels: int,
+        trunk: TrunkMaker,
+        *,
+        context: Shape | None = None,
+        latents: Shape | None = None,
+        embed: bool = False,
+        input_dropout: float = 0.0,
+    ) -> None:
+        shape = as_shape(shape)
+        if len(shape) != 3:
+            raise ValueError(f"{type(self).__name__} expects a shape (channels, height, width), got {shape}.")
+        traits = traits_of(likelihood, shape)
+        colours = shape[0] if not traits.couples_channels and (traits.discrete or shape[0] <= 3) else 1
+        features = PixelFeatures(shape[0], traits.levels, max(channels // shape[0], 4) if embed else None)
+        conditioning = Conditioning(context, latents, max(channels // 2, 8), shape[1:])
+        body = trunk(features.width + 1, conditioning.width)
+        head = _Head(channels, features.width, traits.outputs, colours)
+        super().__init__(
+            _Network(features, conditioning, body, head, input_dropout), shape, likelihood, latents=latents
+        )
+        self._checked = self._layers()
+        if hasattr(likelihood, "initial"):
+            self.start_at(torch.full((shape[0], 1, 1), ((traits.levels or 1) - 1) / 2))
+
+    @torch.no_grad()
+    def start_at(self, mean: Tensor) -> None:
+        """Set the output bias from the data's mean, ``data.train.mean()``. It needs one of lvm's likelihoods."""
+        likelihood: Any = self.likelihood
+        self.net.head.last.bias.copy_(likelihood.initial(mean.mean((1, 2), keepdim=True)).flatten())

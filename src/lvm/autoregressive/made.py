@@ -1,0 +1,87 @@
+"""MADE."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from lvm.autoregressive.base import Autoregressive
+from lvm.autoregressive.inputs import check_share, drop_positions
+from lvm.autoregressive.likelihood import traits_of
+from lvm.distributions import to_unit
+from lvm.nn.causal import MaskedMLP
+from lvm.nn.inputs import Context, Shape, as_shape
+
+
+class _Network(nn.Module):
+    def __init__(self, mlp: MaskedMLP, levels: int | None, context: Context, input_dropout: float) -> None:
+        super().__init__()
+        self.mlp, self.levels, self.context, self.input_dropout = mlp, levels, context, check_share(input_dropout)
+        self.takes_context = context.shape is not None
+
+    def forward(self, x: Tensor, z: Tensor | None = None, context: Tensor | None = None) -> Tensor:
+        x = (x if self.levels is None else to_unit(x, self.levels)).to(self.mlp.last.weight.dtype)
+        if self.training and self.input_dropout:
+            x = drop_positions(x, self.input_dropout)
+        given = [tensor.flatten(1) for tensor in (self.context(context, len(x)), z) if tensor is not None]
+        return self.mlp(x, torch.cat(given, 1) if given else None)
+
+
+class MADE(Autoregressive):
+    """A masked dense network over vectors, or over images in raster order with each pixel's channels in turn.
+
+    Germain et al. (2015), "MADE: Masked Autoencoder for Distribution Estimation".
+
+    Args:
+        shape: the length of a vector, or (channels, height, width).
+        likelihood: one of `lvm.likelihoods`. Each value has parameters of its own.
+        hidden: the width of each hidden layer. By default two layers, with a unit for each value, from 64 to 1,024.
+        context: a number of labels, or the shape of any tensor.
+        latents: the shape of z, if the model is to be a decoder.
+        input_dropout: the share of earlier values that is hidden in training.
+
+    Example:
+        >>> import lvm
+        >>> MADE(6, lvm.likelihoods.Gaussian("per-pixel"), [32]).sample(4).shape
+        torch.Size([4, 6])
+    """
+
+    net: Any
+
+    def __init__(
+        self,
+        shape: Shape,
+        likelihood: Callable[[Tensor], Distribution],
+        hidden: Sequence[int] | None = None,
+        *,
+        context: Shape | None = None,
+        latents: Shape | None = None,
+        input_dropout: float = 0.0,
+    ) -> None:
+        values = torch.Size(as_shape(shape)).numel()
+        traits, given = traits_of(likelihood, (values,)), Context(context)
+        conditions = given.features + (0 if latents is None else torch.Size(as_shape(latents)).numel())
+        hidden = [min(max(values, 64), 1024)] * 2 if hidden is None else hidden
+        mlp = MaskedMLP(values, hidden, traits.outputs // values, context=conditions or None)
+        super().__init__(_Network(mlp, traits.levels, given, input_dropout), shape, likelihood, latents=latents)
+        self._checked = self._layers()
+        if hasattr(likelihood, "initial"):
+            self.start_at(torch.full(self.shape, ((traits.levels or 1) - 1) / 2))
+
+    @property
+    def network_shape(self) -> tuple[int, ...]:
+        return (torch.Size(self.shape).numel(),)
+
+    def to_network(self, x: Tensor) -> Tensor:
+        return x.movedim(1, -1).flatten(1)
+
+    def from_network(self, x: Tensor) -> Tensor:
+        return x.reshape(len(x), *self.shape[1:], self.shape[0]).movedim(-1, 1)
+
+    @torch.no_grad()
+    def start_at(self, mean: Tensor) -> None:
+        """Set the output bias from the data's mean, ``data.train.mean()``. It needs one of lvm's likelihoods."""
+        likelihood: Any = self.likelihood
+        self.net.mlp.last.bias.copy_(likelihood.initial(self.to_network(mean[None])[0]))

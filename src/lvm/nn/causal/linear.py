@@ -1,0 +1,104 @@
+"""Dense layers that keep an order among the entries of a vector."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from lvm.nn.causal.conv import Mask, is_strict
+from lvm.nn.causal.operations import Degrees, masked_linear
+from lvm.nn.inputs import Context, check_input
+
+
+class MaskedLinear(nn.Module):
+    """A dense layer in which an output sees only the inputs of lower degree, and with mask "B" those of its own.
+
+    A network is autoregressive if its inputs and outputs have the degrees 0, 1, 2, ..., and each path between them
+    passes a mask "A". Germain et al. (2015), "MADE: Masked Autoencoder for Distribution Estimation".
+
+    Example:
+        >>> MaskedLinear([0, 1, 2], [0, 1, 2], "A").mask.int().tolist()
+        [[0, 0, 0], [1, 0, 0], [1, 1, 0]]
+    """
+
+    mask: Tensor
+
+    def __init__(
+        self, in_degrees: Sequence[int], out_degrees: Sequence[int], mask: Mask = "B", *, bias: bool = True
+    ) -> None:
+        super().__init__()
+        self._degrees = Degrees(tuple(map(int, in_degrees)), tuple(map(int, out_degrees)), is_strict(mask))
+        dense = nn.Linear(len(in_degrees), len(out_degrees), bias)
+        self.weight, self.bias = dense.weight, dense.bias
+        self.register_buffer("mask", torch.from_numpy(self._degrees.mask()).to(self.weight), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return masked_linear(x, self.weight * self.mask, self.bias, self._degrees)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[1]}, {len(self.weight)}, mask={'A' if self._degrees.strict else 'B'}"
+
+
+class MaskedMLP(nn.Module):
+    """MADE's network: the outputs for an entry depend only on the entries before it, and on the context.
+
+    It maps (batch, features) to (batch, features × outputs), in which ``.unflatten(1, (features, outputs))`` puts each
+    entry's outputs on the last axis. Hidden layers of equal width are joined by residual links, and ``last`` is the
+    output layer. A hidden layer needs ``features`` units for every entry to see all earlier ones.
+
+    Args:
+        features: the length of the vectors.
+        hidden: the width of each hidden layer.
+        outputs: how many numbers to give for each entry.
+        context: the length of a context vector, or the number of labels. Every output sees it, the first entry's too.
+        reverse: whether the last entry comes first.
+        activation: makes the elementwise function between layers.
+
+    Example:
+        >>> MaskedMLP(5, [32, 32], outputs=2, context=3)(torch.zeros(4, 5), torch.zeros(4, 3)).shape
+        torch.Size([4, 10])
+    """
+
+    def __init__(
+        self,
+        features: int,
+        hidden: Sequence[int],
+        outputs: int = 1,
+        *,
+        context: int | None = None,
+        reverse: bool = False,
+        activation: Callable[[], nn.Module] = nn.ELU,
+    ) -> None:
+        super().__init__()
+        if not hidden or min(features, outputs, *hidden) < 1:
+            raise ValueError(
+                f"MaskedMLP needs a hidden layer and sizes of at least 1, got {features, hidden, outputs}."
+            )
+        self.features, self.reverse, self.takes_context = features, reverse, context is not None
+        order = range(features)[:: -1 if reverse else 1]
+        lowest = 0 if self.takes_context or features == 1 else 1  # units of degree 0 see nothing but the context
+        degrees = [[lowest + unit * (features - lowest) // width for unit in range(width)] for width in hidden]
+        self.layers = nn.ModuleList([MaskedLinear(order, degrees[0], "A")])
+        self.layers.extend(MaskedLinear(before, after) for before, after in pairwise(degrees))
+        self.last = MaskedLinear(degrees[-1], [degree for degree in order for _ in range(outputs)])
+        self.activation, self.context = activation(), Context(context)
+        self.from_context = None if context is None else nn.Linear(context, hidden[0], bias=False)
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        check_input(self, x, (self.features,))
+        context = self.context(context, len(x))
+        first, *rest = self.layers
+        h = first(x) if self.from_context is None else first(x) + self.from_context(context)
+        for layer in rest:
+            update = layer(self.activation(h))
+            h = h + update if update.shape == h.shape else update
+        return self.last(self.activation(h))
+
+
+def channel_order(network: object, channels: int) -> list[int]:
+    """Return a position's channels, or a vector's entries, in the order that a network's first `MaskedLinear` gives."""
+    for layer in network.modules() if isinstance(network, torch.nn.Module) else ():
+        if isinstance(layer, MaskedLinear) and len(layer._degrees.inputs) == channels:
+            return sorted(range(channels), key=layer._degrees.inputs.__getitem__)
+    return list(range(channels))
