@@ -1,15 +1,44 @@
 """Encoders: parts that give q(z | x)."""
 
+import math
+
+import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
+from torch.nn import functional as F
 
 from lvm.distributions import diagonal_normal
+from lvm.distributions.sphere import VonMisesFisher, tabulate
+from lvm.flows import Bijection, Transformed
 from lvm.functional import positive
 from lvm.nn import Rescale
+from lvm.nn.inputs import Shape, as_shape
 from lvm.parts import NetworkPart
+from lvm.runtime import widen
 
 
-class GaussianEncoder(NetworkPart):
+class Encoder(NetworkPart):
+    """The base of the built-in encoders.
+
+    Args:
+        net: gives the posterior's parameters on axis 1.
+        levels: if given, pixels with so many levels are mapped onto −1..1 first. Give it for all but binary data.
+    """
+
+    def __init__(self, net: nn.Module, levels: int | None = None) -> None:
+        super().__init__(net)
+        self.rescale = nn.Identity() if levels is None else Rescale(levels)
+
+    def run(self, x: Tensor, context: Tensor | None) -> Tensor:
+        return super().run(self.rescale(x), context)
+
+    def wrong_output(self, output: Tensor, expected: str) -> ValueError:
+        return ValueError(
+            f"{type(self).__name__} expects {expected}, but its network gave shape {tuple(output.shape)}."
+        )
+
+
+class GaussianEncoder(Encoder):
     """A diagonal Gaussian given its input. It also serves as p(z₁ | z₂) between the layers of a hierarchy.
 
     Args:
@@ -17,21 +46,81 @@ class GaussianEncoder(NetworkPart):
         levels: if given, pixels with so many levels are mapped onto −1..1 first. Give it for all but binary data.
 
     Example:
-        >>> import torch
         >>> GaussianEncoder(nn.Linear(5, 2 * 3))(torch.zeros(4, 5)).sample().shape
         torch.Size([4, 3])
     """
 
-    def __init__(self, net: nn.Module, levels: int | None = None) -> None:
-        super().__init__(net)
-        self.rescale = nn.Identity() if levels is None else Rescale(levels)
-
     def forward(self, x: Tensor, context: Tensor | None = None) -> Distribution:
-        output = self.run(self.rescale(x), context)
+        output = self.run(x, context)
         if output.ndim < 2 or output.shape[1] % 2:
-            raise ValueError(
-                f"GaussianEncoder expects twice the latents on axis 1 (means, then raw scales), "
-                f"but its network gave shape {tuple(output.shape)}."
-            )
+            raise self.wrong_output(output, "twice the latents on axis 1 (means, then raw scales)")
         loc, raw_scale = output.chunk(2, 1)
         return diagonal_normal(loc, positive(raw_scale))
+
+
+class FlowEncoder(Encoder):
+    """A diagonal Gaussian followed by a flow that also sees x. Drawing and scoring the draws run the flow forwards.
+
+    With `lvm.flows.autoregressive` this is the posterior of Kingma et al. (2016), "Improved Variational Inference with
+    Inverse Autoregressive Flow".
+
+    Args:
+        net: returns on axis 1 the means, the raw scales, and then any more outputs, which are the flow's context.
+        latents: their shape.
+        flow: built with a ``context`` as long as those further outputs, flattened.
+        levels: as for `GaussianEncoder`.
+
+    Example:
+        >>> import lvm
+        >>> encoder = FlowEncoder(nn.Linear(5, 2 * 3 + 8), 3, lvm.flows.autoregressive(3, context=8))
+        >>> encoder(torch.zeros(4, 5)).sample().shape
+        torch.Size([4, 3])
+    """
+
+    def __init__(self, net: nn.Module, latents: Shape, flow: Bijection, levels: int | None = None) -> None:
+        super().__init__(net, levels)
+        self.shape, self.flow = as_shape(latents), flow
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> Distribution:
+        output, size = self.run(x, context), self.shape[0]
+        if output.ndim < 2 or output.shape[1] < 2 * size or output.shape[2:] != self.shape[1:]:
+            raise self.wrong_output(output, f"at least {(2 * size, *self.shape[1:])} outputs for each example")
+        loc, raw_scale, rest = output.split([size, size, output.shape[1] - 2 * size], 1)
+        features = rest.flatten(1) if rest.shape[1] else None
+        return Transformed(diagonal_normal(loc, positive(raw_scale)), self.flow, features, forward_samples=True)
+
+
+class VonMisesFisherEncoder(Encoder):
+    """A direction with a fixed concentration κ. Against a `SphericalPrior`, the KL is the constant `rate`.
+
+    Xu and Durrett (2018), "Spherical Latent Spaces for Stable Variational Autoencoders".
+
+    Args:
+        net: returns a vector for each example, of which only the direction counts.
+        latents: the length of that vector.
+        kappa: κ.
+        levels: as for `GaussianEncoder`.
+    """
+
+    _cdf: Tensor
+
+    def __init__(self, net: nn.Module, latents: int, kappa: float, levels: int | None = None) -> None:
+        super().__init__(net, levels)
+        if latents < 2 or not 0 < kappa < math.inf:
+            raise ValueError(f"Expected at least 2 latents and a finite kappa above 0, got {latents} and {kappa}.")
+        self.latents, self.kappa = latents, kappa
+        self._spread, cdf = tabulate(latents, kappa)
+        self.register_buffer("_cdf", torch.tensor(cdf), persistent=False)
+
+    @property
+    def rate(self) -> float:
+        """The KL to the uniform distribution, in nats, whatever the input."""
+        return self._spread.rate
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> Distribution:
+        output = self.run(x, context)
+        if output.shape[1:] != (self.latents,):
+            raise self.wrong_output(output, f"{self.latents} outputs for each example")
+        # An output of zeros has no direction. It is given one, since a zero vector would lie off the sphere.
+        output = torch.where(output.abs().amax(1, keepdim=True) < 1e-6, output + 1, output)
+        return VonMisesFisher(F.normalize(output, dim=1), self._spread, widen(self._cdf))

@@ -1,5 +1,8 @@
 """Calling any part, whether it is lvm's or a user's."""
 
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +13,24 @@ from lvm.distributions import shape_of
 from lvm.functional import sum_trailing
 from lvm.protocols import takes_context
 from lvm.runtime import dtype_of, widen
+
+
+class _Scope(threading.local):
+    def __init__(self) -> None:
+        self.rewrite: Callable[[Distribution], Distribution] | None = None
+
+
+_scope = _Scope()
+
+
+@contextmanager
+def rewriting(rewrite: Callable[[Distribution], Distribution]) -> Iterator[None]:
+    """Pass what each part returns to its model through a function, for the block and in this thread only."""
+    previous, _scope.rewrite = _scope.rewrite, rewrite
+    try:
+        yield
+    finally:
+        _scope.rewrite = previous
 
 
 def call(module: Any, *inputs: Tensor, context: Tensor | None) -> Any:
@@ -31,7 +52,7 @@ def distribution_from(part: nn.Module, role: str, *inputs: Tensor, context: Tens
             f"The {role} ({type(part).__name__}) got {len(rows)} examples, and must give a distribution for each, but "
             f"gave shape {shape_of(distribution)} with batch shape {tuple(distribution.batch_shape)}."
         )
-    return distribution
+    return distribution if _scope.rewrite is None else _scope.rewrite(distribution)
 
 
 def check_context(model: nn.Module, context: Tensor | None, batch: int) -> None:

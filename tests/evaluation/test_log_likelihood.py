@@ -167,7 +167,7 @@ class Scaled(nn.Module):
 def test_kl_by_dimension_and_active_units(closed_form):
     model, x = one_layer(), torch.randn(3000, 3)
     model.encoder = Scaled(closed_form)
-    (usage,) = lvm.latent_usage(model, x)
+    (usage,) = lvm.latent_usage(model, x, samples=32)
     kl = 0.5 * (0.25 + 4 * x[:, 0].square().mean().item() - 1) - math.log(0.5)
     tolerance = 1e-5 if closed_form else 0.02
     assert usage.kl_by_dimension.tolist() == pytest.approx([kl, 0], abs=tolerance)

@@ -1,17 +1,22 @@
 """How much of its latent space a model uses."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lvm.batching import Examples
-from lvm.distributions import closed_form_kl, log_density_by_dimension, mean_of
+from lvm.distributions import check_spaces, closed_form_kl, log_density_by_dimension, mean_of
 from lvm.evaluation.sweep import measuring, sweep
 from lvm.functional import sum_trailing
 from lvm.protocols import Joint, LatentModel, Proposal
+
+ACTIVE = 0.01
+"""The activity above which a unit counts as active, as in Burda, Grosse and Salakhutdinov (2016)."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,51 +32,78 @@ class LayerUsage:
 
     @property
     def active_units(self) -> int:
-        """How many dimensions have an activity above 0.01, as in Burda, Grosse and Salakhutdinov (2016)."""
-        return int((self.activity > 0.01).sum())
+        """How many dimensions have an activity above 0.01."""
+        return int((self.activity > ACTIVE).sum())
 
 
-def latent_usage(model: nn.Module, data: Examples, samples: int = 32, seed: int = 0) -> list[LayerUsage]:
+def latent_usage(model: nn.Module, data: Examples, samples: int = 8, seed: int = 0) -> list[LayerUsage]:
     """Return the KL by dimension and the active units of each layer, the layer nearest to the data first.
 
-    Closed forms are used where they exist. The rest is estimated from ``samples`` draws for each example, and the
-    noise of those draws is taken out of the activity, so that it makes no idle unit look active.
+    A KL is in closed form where one exists, and is else averaged over ``samples`` draws for each example.
+    """
+    activities = activity(model, data, seed=seed)
+    sums: dict[int, Any] = defaultdict(float)
+    examples = 0
+    with measuring(model, seed):
+        for x, context, counts in sweep(model, data, samples, partial(_kl_sums, model, counts=[1]), None):
+            examples += len(x)
+            for layer, kl in _kl_sums(model, x, context, counts).items():
+                sums[layer] += kl
+    means = [kl / (examples * samples) for kl in sums.values()]
+    return [
+        LayerUsage(kl.sum().item(), kl if kl.shape == variance.shape else None, variance)
+        for kl, variance in zip(means, activities, strict=True)
+    ]
+
+
+def activity(model: nn.Module, data: Examples, samples: int = 32, seed: int = 0) -> list[Tensor]:
+    """Return Var_x(E_q[z | x]) for each layer, shaped like one latent. It never runs the decoder.
+
+    Where the mean has no closed form, it is estimated from ``samples`` draws for each example, and their noise is
+    taken out of the variance, so that it makes no idle unit look active.
     """
     if not isinstance(model, LatentModel):
         raise TypeError(f"Expected a model with latents, got a {type(model).__name__}.")
     if samples < 2:
-        raise ValueError(f"latent_usage needs at least 2 samples, got {samples}.")
-    sums: dict[int, dict[str, Any]] = defaultdict(lambda: defaultdict(float))
+        raise ValueError(f"The activity needs at least 2 samples, got {samples}.")
+    sums: dict[int, Any] = defaultdict(float)
     examples = 0
     with measuring(model, seed):
-        for x, context, counts in sweep(model, data, samples, partial(_moments, model, counts=[1]), None):
+        for x, context, counts in sweep(model, data, samples, partial(_moment_sums, model, counts=[1]), None):
             examples += len(x)
-            for layer, (kl, mean, square) in enumerate(_moments(model, x, context, counts)):
-                sums[layer]["kl"] += kl.sum(0)
-                sums[layer]["mean"] += mean.sum(0)
-                sums[layer]["square"] += mean.square().sum(0)
-                sums[layer]["noise"] += (square - mean.square()).sum(0) / (samples - 1)
-    usage = []
-    for totals in sums.values():
-        kl, mean, square, noise = (totals[name] / examples for name in ("kl", "mean", "square", "noise"))
-        activity = (square - mean.square() - noise * (1 - 1 / examples)).clamp(min=0)
-        usage.append(LayerUsage(kl.sum().item(), kl if kl.shape == mean.shape else None, activity))
-    return usage
+            for layer, moments in _moment_sums(model, x, context, counts).items():
+                mean, square = moments / samples
+                sums[layer] += torch.stack([mean, mean.square(), (square - mean.square()) / (samples - 1)]).sum(1)
+    moments_by_layer = (total / examples for total in sums.values())
+    return [
+        (square - mean.square() - noise * (1 - 1 / examples)).clamp(min=0) for mean, square, noise in moments_by_layer
+    ]
 
 
-def _moments(model: Any, x: Tensor, context: Tensor | None, counts: list[int]) -> list[list[Tensor]]:
-    """Return for each layer the KL, and the first two moments of its conditional mean, each (batch, ...)."""
+def _moment_sums(model: Any, x: Tensor, context: Tensor | None, counts: Iterable[int]) -> dict[int, Tensor]:
+    """Return for each layer its conditional mean and the square of that, summed over samples: (2, batch, ...)."""
     encoding = model.observe(x, context)
-    sums: dict[int, list[Any]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+    sums: dict[int, Any] = defaultdict(float)
+    for count in counts:
+        proposal = model.propose(encoding, count, context)
+        for layer, (z, posterior) in enumerate(zip(proposal.latents, proposal.posteriors, strict=True)):
+            mean = mean_of(posterior)
+            mean = (z if mean is None else mean.unflatten(0, (-1, len(x)))).cpu().double()
+            sums[layer] += torch.stack([mean.mean(0), mean.square().mean(0)]) * count
+    return sums
+
+
+def _kl_sums(model: Any, x: Tensor, context: Tensor | None, counts: Iterable[int]) -> dict[int, Tensor]:
+    """Return each layer's KL, summed over samples and examples."""
+    encoding = model.observe(x, context)
+    sums: dict[int, Any] = defaultdict(float)
     for count in counts:
         proposal = model.propose(encoding, count, context)
         joint = model.score_joint(x, proposal.latents, context)
-        for layer, (z, posterior) in enumerate(zip(proposal.latents, proposal.posteriors, strict=True)):
-            mean = mean_of(posterior)
-            mean = (z if mean is None else mean.unflatten(0, (-1, len(x))).expand(z.shape)).cpu().double()
-            terms = (_kl(proposal, joint, layer).cpu().double(), mean, mean.square())
-            sums[layer] = [old + term.sum(0) / sum(counts) for old, term in zip(sums[layer], terms, strict=True)]
-    return list(sums.values())
+        check_spaces(proposal.posteriors, joint.priors)
+        for layer in range(len(joint.priors)):
+            sums[layer] += _kl(proposal, joint, layer).cpu().double().sum((0, 1))
+    return sums
 
 
 def _kl(proposal: Proposal, joint: Joint, layer: int) -> Tensor:

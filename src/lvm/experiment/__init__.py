@@ -2,5 +2,6 @@
 
 from lvm.experiment.images import Experiment, restore
 from lvm.experiment.settings import Settings, launch
+from lvm.experiment.toy import Toy, ToySettings
 
-__all__ = ["Experiment", "Settings", "launch", "restore"]
+__all__ = ["Toy", "ToySettings", "Experiment", "Settings", "launch", "restore"]

@@ -14,9 +14,10 @@ from lvm.batching import Batch, Examples, for_model
 from lvm.data import Data, load
 from lvm.evaluation import independent_pixels, latent_usage, log_likelihood
 from lvm.experiment.settings import Settings
-from lvm.protocols import LatentModel, takes_context
+from lvm.models import VAE, TopDownVAE
+from lvm.protocols import takes_context
 from lvm.runtime import device_of, seeded
-from lvm.training import Run, fit, load_weights, pick_device, read_config, write_json
+from lvm.training import LatentMonitor, Run, fit, load_weights, pick_device, read_config, write_json
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -38,7 +39,7 @@ class Experiment:
         self.runs: list[Run] = []
         try:
             self.device = pick_device(settings.device)
-            self.data = _with_levels(load(settings.data, settings.size), settings.levels)
+            self.data = _with_levels(load(settings.data, settings.size), settings)
         except (ValueError, OSError) as error:  # the cause is in the flags, so a traceback would only hide it
             raise SystemExit(f"error: {error}") from error
         self.valid, self.test = self.data.valid.subset(settings.valid_size), self.data.test.subset(settings.eval_size)
@@ -87,6 +88,9 @@ class Experiment:
             "notes": {"flags": asdict(flags)},
             "resume_anyway": flags.resume_anyway,
         }
+        model = objective.get_submodule("model")
+        if _has_random_latents(model):  # every pair of examples costs a hierarchy a pass of its networks
+            defaults["callbacks"] = [LatentMonitor(self.valid.subset(100 if type(model) is VAE else 32))]
         self.runs.append(fit(objective, *(data or (self.data.train, self.valid)), **defaults | options))
         self.run = self.runs[0]
         return self.runs[-1]
@@ -124,8 +128,8 @@ class Experiment:
             baseline = independent_pixels(self.data.train.subset(10_000), self.test, self.data.levels)
             print(f"Independent pixels: {baseline.nll:.2f} nats, {baseline.bits_per_dim:.4f} bits/dim")
             entries["independent_pixels_nll"] = baseline.nll
-        if isinstance(model, LatentModel) and not getattr(model, "deterministic", False):
-            usage = latent_usage(model, self.test.subset(1000), min(max(self.settings.eval_samples // 8, 2), 32))
+        if _has_random_latents(model):
+            usage = latent_usage(model, self.test.subset(1000), min(-(-self.settings.eval_samples // 16), 8))
             entries |= {"kl": [layer.kl for layer in usage], "active_units": [layer.active_units for layer in usage]}
             kl, units = (" + ".join(f"{round(v, 2):g}" for v in entries[key]) for key in ("kl", "active_units"))
             print(f"Latents: {kl} nats in {units} active units")
@@ -145,10 +149,15 @@ class Experiment:
         return torch.arange(min(self.classes or 1, 20)).repeat_interleave(8)
 
 
-def _with_levels(data: Data, levels: int | None) -> Data:
+def _has_random_latents(model: nn.Module) -> bool:
+    return isinstance(model, (VAE, TopDownVAE))
+
+
+def _with_levels(data: Data, settings: Settings) -> Data:
+    levels = settings.levels
     if levels is None:
         grey = len(data.shape) == 3 and data.shape[0] == 1 and data.levels is not None
-        return data.binarize() if grey else data
+        return data.binarize() if grey and settings.binarize_grey else data
     return data.binarize() if levels == 2 else data.quantize(levels)
 
 

@@ -13,13 +13,15 @@ class Settings:
 
     default_steps: ClassVar[int] = 1000
     """How long to train if neither --epochs nor --steps is given, so that the time does not depend on the data."""
+    binarize_grey: ClassVar[bool] = True
+    """Whether grey data is binarised if --levels is not given."""
 
     data: str = "fashion-mini"
     """A name (fashion-mini, sprites, mnist, fashion-mnist, cifar10, svhn, omniglot), or a path to your own."""
     size: tuple[int, int] | None = None
     """Crop and resize the images to this height and width."""
     levels: int | None = None
-    """Levels of each pixel. By default grey data is binarised (2), and colour keeps its 256."""
+    """Levels of each pixel. By default colour keeps its 256, and most examples binarise grey data (2)."""
     out: Path | None = None
     """The run folder. By default one under runs/, named after the example and the run's identity."""
     epochs: int | None = None

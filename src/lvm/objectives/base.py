@@ -36,3 +36,19 @@ class MaximumLikelihood(Objective):
     def forward(self, x: Tensor, context: Tensor | None = None) -> Estimate:
         log_prob = exact_log_prob(self.model, x, context)
         return Estimate(-log_prob.mean(), log_prob.detach(), {})
+
+
+class Reconstruction(Objective):
+    """−log p(x | code of x), for an `lvm.AutoEncoder`. It bounds nothing, so ``bound`` is NaN."""
+
+    has_bound = False
+
+    def __init__(self, model: nn.Module) -> None:
+        if not hasattr(model, "log_reconstruction"):
+            raise TypeError(f"Reconstruction trains an lvm.AutoEncoder, got a {type(model).__name__}. Use lvm.ELBO.")
+        super().__init__(model)
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> Estimate:
+        distortion = -self.model.log_reconstruction(x, context)
+        bound = distortion.new_full(distortion.shape, float("nan"))
+        return Estimate(distortion.mean(), bound, {"distortion": distortion.detach().mean()})

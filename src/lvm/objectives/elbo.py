@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lvm.distributions import check_spaces, closed_form_kl
 from lvm.functional import score_factor, stick_the_landing, sum_trailing
 from lvm.objectives.variational import Variational
-from lvm.objectives.weighting import Beta, KLWeight
+from lvm.objectives.weighting import KLWeight, as_weight
 from lvm.protocols import Estimate
 
 
@@ -32,7 +32,7 @@ class ELBO(Variational):
         gradient: Literal["pathwise", "stl", "score"] = "pathwise",
     ) -> None:
         super().__init__(model, samples, gradient, ("pathwise", "stl", "score"))
-        self.weight = beta if isinstance(beta, nn.Module) else Beta(beta)
+        self.weight = as_weight(beta)
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Estimate:
         encoding = self.model.observe(x, context)

@@ -1,7 +1,11 @@
 """How the ELBO weighs its KL. A weight changes the loss, and never the reported bound."""
 
+from typing import Literal
+
+import torch
 from torch import Tensor, nn
 
+from lvm.functional import sum_trailing
 from lvm.protocols import Layers
 
 
@@ -29,3 +33,63 @@ class Beta(KLWeight):
 def total(kl: Layers) -> Tensor:
     """Sum the KL over layers and dimensions."""
     return sum((layer.sum() for layer in kl[1:]), kl[0].sum())
+
+
+class FreeBits(KLWeight):
+    """Σ_groups max(nats, the group's batch-mean KL): below that floor, a group's KL costs nothing.
+
+    Kingma et al. (2016), "Improved Variational Inference with Inverse Autoregressive Flow".
+
+    Args:
+        nats: the floor of each group.
+        per: what a group is: a whole stochastic layer, or one of its dimensions (a channel, for spatial latents).
+    """
+
+    def __init__(self, nats: float, per: Literal["layer", "dimension"] = "layer") -> None:
+        super().__init__()
+        if not nats >= 0 or per not in ("layer", "dimension"):
+            raise ValueError(f"FreeBits takes nats from 0 up, per 'layer' or 'dimension', got {nats} per {per!r}.")
+        self.nats, self.per = float(nats), per
+
+    def forward(self, kl: Layers) -> Tensor:
+        if self.per == "dimension" and any(layer.ndim == 0 for layer in kl):
+            raise ValueError(
+                "Free bits per dimension need a KL in closed form that splits by dimension, which this prior, "
+                "posterior and gradient do not give. Use FreeBits(nats, per='layer')."
+            )
+        groups = (layer.sum() if self.per == "layer" else sum_trailing(layer) for layer in kl)
+        return total(tuple(group.clamp(min=self.nats) for group in groups))
+
+
+class Warmup(KLWeight):
+    """Raises the KL's weight from 0 in a straight line, once or in cycles.
+
+    Bowman et al. (2016), "Generating Sentences from a Continuous Space";
+    Fu et al. (2019), "Cyclical Annealing Schedule".
+
+    Args:
+        steps: updates until the weight is whole.
+        period: if given, the weight falls back to 0 every so many updates.
+        to: the β or the `KLWeight` that is reached.
+    """
+
+    step: Tensor
+
+    def __init__(self, steps: int, period: int | None = None, to: float | KLWeight = 1.0) -> None:
+        super().__init__()
+        if steps < 1 or (period is not None and period < steps):
+            raise ValueError(f"Warmup needs at least 1 step, and a period no shorter, got {steps} and {period}.")
+        self.steps, self.period, self.weight = steps, period, as_weight(to)
+        self.register_buffer("step", torch.zeros((), dtype=torch.int64))
+
+    def advance(self) -> None:
+        self.step.add_(1)
+
+    def forward(self, kl: Layers) -> Tensor:
+        step = self.step if self.period is None else self.step % self.period
+        return self.weight(kl) * step.clamp(max=self.steps) / self.steps
+
+
+def as_weight(beta: float | KLWeight) -> KLWeight:
+    """Return a `KLWeight` as it is, and a number as a `Beta`."""
+    return beta if isinstance(beta, nn.Module) else Beta(beta)

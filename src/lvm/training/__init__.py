@@ -1,5 +1,6 @@
 """``fit``, and the run folders that it writes."""
 
+from lvm.training.collapse import LaggingInference, LatentMonitor
 from lvm.training.files import write_atomically, write_json
 from lvm.training.fitting import constant, cosine, fit, pick_device
 from lvm.training.folder import Run, read_config, read_metrics
@@ -7,6 +8,8 @@ from lvm.training.stepper import Stepper
 from lvm.training.weights import load_weights, save_weights
 
 __all__ = [
+    "LaggingInference",
+    "LatentMonitor",
     "Run",
     "Stepper",
     "constant",
