@@ -1,20 +1,32 @@
 """Objectives: thin modules that own a model and turn a batch into a loss, a bound and metrics."""
 
 from lvm.objectives.base import MaximumLikelihood, Objective, Reconstruction
+from lvm.objectives.disentangling import BetaTCVAE, Capacity
 from lvm.objectives.elbo import ELBO
+from lvm.objectives.gumbel import Cooling, GumbelSoftmax
 from lvm.objectives.iwae import IWAE
 from lvm.objectives.quantized import VQLoss
+from lvm.objectives.score import NVIL, VIMCO
+from lvm.objectives.wake_sleep import ReweightedWakeSleep, WakeSleep
 from lvm.objectives.weighting import Beta, FreeBits, KLWeight, Warmup
 
 __all__ = [
     "ELBO",
     "IWAE",
+    "NVIL",
+    "VIMCO",
     "Beta",
+    "BetaTCVAE",
+    "Capacity",
+    "Cooling",
     "FreeBits",
+    "GumbelSoftmax",
     "KLWeight",
     "MaximumLikelihood",
     "Objective",
     "Reconstruction",
+    "ReweightedWakeSleep",
     "VQLoss",
+    "WakeSleep",
     "Warmup",
 ]
