@@ -19,20 +19,41 @@ from lvm import (
 from lvm.autoregressive import MADE, Autoregressive, GatedPixelCNN, PixelCNN, PixelCNNPP, PixelRNN, PixelSNAIL
 from lvm.data import binarize, to_levels
 from lvm.decoders import Decoder
+from lvm.discrete import BernoulliEncoder, BernoulliPrior, CategoricalEncoder, CategoricalPrior
 from lvm.encoders import FlowEncoder, GaussianEncoder, VonMisesFisherEncoder
-from lvm.evaluation import latent_usage, log_likelihood
+from lvm.evaluation import (
+    amortisation_gap,
+    annealed_log_likelihood,
+    bidirectional_monte_carlo,
+    enumerated_log_likelihood,
+    latent_usage,
+    log_likelihood,
+)
 from lvm.models import (
     VAE,
     VQVAE,
     VQVAE2,
     AutoEncoder,
+    Dequantized,
+    FlowNoise,
+    FlowPP,
     StackedVAE,
     TopDownLayer,
     TopDownVAE,
     TwoLevelPrior,
     conv_hierarchy,
 )
-from lvm.objectives import ELBO, IWAE, MaximumLikelihood, VQLoss
+from lvm.objectives import (
+    ELBO,
+    IWAE,
+    NVIL,
+    VIMCO,
+    GumbelSoftmax,
+    MaximumLikelihood,
+    ReweightedWakeSleep,
+    VQLoss,
+    WakeSleep,
+)
 from lvm.priors import CorrelatedPrior, FlowPrior, MixturePrior, SphericalPrior, StandardNormal, VampPrior
 from lvm.quantizers import Quantized, VectorQuantizer, code_usage
 from lvm.training import fit, load_weights, save_weights
@@ -41,17 +62,27 @@ __all__ = [
     "ELBO",
     "IWAE",
     "MADE",
+    "NVIL",
     "VAE",
+    "VIMCO",
     "VQVAE",
     "VQVAE2",
     "AutoEncoder",
     "Autoregressive",
+    "BernoulliEncoder",
+    "BernoulliPrior",
+    "CategoricalEncoder",
+    "CategoricalPrior",
     "CorrelatedPrior",
     "Decoder",
+    "Dequantized",
     "FlowEncoder",
+    "FlowNoise",
+    "FlowPP",
     "FlowPrior",
     "GatedPixelCNN",
     "GaussianEncoder",
+    "GumbelSoftmax",
     "MaximumLikelihood",
     "MixturePrior",
     "PixelCNN",
@@ -59,6 +90,7 @@ __all__ = [
     "PixelRNN",
     "PixelSNAIL",
     "Quantized",
+    "ReweightedWakeSleep",
     "SphericalPrior",
     "StackedVAE",
     "StandardNormal",
@@ -69,11 +101,16 @@ __all__ = [
     "VampPrior",
     "VectorQuantizer",
     "VonMisesFisherEncoder",
+    "WakeSleep",
+    "amortisation_gap",
+    "annealed_log_likelihood",
+    "bidirectional_monte_carlo",
     "binarize",
     "code_usage",
     "conv_hierarchy",
     "data",
     "distributions",
+    "enumerated_log_likelihood",
     "evaluation",
     "experiment",
     "fit",

@@ -81,6 +81,36 @@ def score_factor(score: Tensor) -> Tensor:
     return (score - score.detach()).exp()
 
 
+def with_gradient(value: Tensor, surrogate: Tensor) -> Tensor:
+    """Return ``value`` with the gradient of ``surrogate``, so that a loss can be read as well as minimised."""
+    return value.detach() + (surrogate - surrogate.detach())
+
+
+def vimco_signals(log_weights: Tensor) -> Tensor:
+    """Return how much each sample raises `importance_bound`, over a stand-in with the others' geometric mean weight.
+
+    What is subtracted does not depend on the sample, so it leaves a score-function gradient unbiased.
+    Mnih and Rezende (2016), "Variational Inference for Monte Carlo Objectives".
+
+    Args:
+        log_weights: shaped (K, batch), with K at least 2.
+
+    Example:
+        >>> vimco_signals(torch.tensor([[1.0], [3.0]]).log()).exp()  # the mean weight 2, over 3 and over 1
+        tensor([[0.6667],
+                [2.0000]])
+    """
+    if len(log_weights) < 2:
+        raise ValueError(f"VIMCO compares each sample with the others, so it needs at least 2, got {len(log_weights)}.")
+    relative = log_weights.detach().log_softmax(0)
+    # Those before and those after each sample. Subtracting it from a total would lose the rest if it dominates.
+    both = torch.stack([relative[:-1], relative.flip(0)[:-1]], 1)
+    sums = torch.cat([torch.zeros_like(both[:1]), both.cumsum(0)])
+    masses = torch.cat([torch.full_like(both[:1], -math.inf), both.logcumsumexp(0)])
+    stand_in = (sums[:, 0] + sums[:, 1].flip(0)) / (len(relative) - 1)
+    return -torch.stack([masses[:, 0], masses[:, 1].flip(0), stand_in]).logsumexp(0)
+
+
 class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, log_posterior: Tensor, *latents: Tensor) -> tuple[Tensor, ...]:

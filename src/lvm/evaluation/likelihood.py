@@ -1,6 +1,8 @@
 """The test likelihood."""
 
 import math
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,9 +12,11 @@ from torch import Tensor, nn
 
 from lvm.batching import Examples
 from lvm.distributions import is_discrete
+from lvm.evaluation.proposals import Source, require_latents, sampler
 from lvm.evaluation.sweep import measuring, sweep
 from lvm.parts import exact_log_prob
-from lvm.protocols import Inference, LatentModel, levels_of, takes_context
+from lvm.protocols import LatentModel, levels_of, takes_context
+from lvm.runtime import evaluating
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,6 +31,8 @@ class LogLikelihood:
     """Whether these are log p(x | context)."""
     method: str
     """How they were found, in words."""
+    effective_sample_size: Tensor | None = None
+    """(Σ w)² / Σ w² of each example's weights, or None without sampling. Near 1, the value is likely far too low."""
 
     @property
     def mean(self) -> float:
@@ -55,8 +61,61 @@ class LogLikelihood:
         )
 
 
+class WeightSum:
+    """Sums of weights and of their squares for each example, kept relative to the largest weight so far."""
+
+    def __init__(self, chunks: Iterable[Tensor] = ()) -> None:
+        self.count = 0
+        for log_weights in chunks:
+            self.add(log_weights)
+
+    def add(self, log_weights: Tensor) -> None:
+        """Take in log-weights shaped (samples, batch)."""
+        if not self.count:
+            self.total = self.squares = torch.zeros_like(log_weights[0])
+            self.peak = self.total + torch.finfo(log_weights.dtype).min
+        previous, self.peak = self.peak, torch.maximum(self.peak, log_weights.amax(0))
+        shrink, weights = (previous - self.peak).exp(), (log_weights - self.peak).exp()
+        self.total = self.total * shrink + weights.sum(0)
+        self.squares = self.squares * shrink.square() + weights.square().sum(0)
+        self.count += len(log_weights)
+
+    @property
+    def log_mean(self) -> Tensor:
+        return self.peak + (self.total / self.count).log()
+
+    @property
+    def effective_size(self) -> Tensor:
+        return self.total.square() / self.squares.clamp(min=1.0)  # the largest counts 1, unless all are 0
+
+
+class Tally:
+    """Gathers the scores of one batch after another into a `LogLikelihood`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.conditional = takes_context(model)
+        self.values: list[float] = []  # floats, since many small tensors among large passing ones fragment the heap
+        self.sizes: list[float] = []
+
+    def add(self, x: Tensor, discrete: bool, values: Tensor, sizes: Tensor | None = None) -> None:
+        """Take in a batch's scores, whether they are probabilities, and their effective sample sizes."""
+        self.dimensions = x[0].numel() if discrete else None
+        self.values += values.tolist()
+        self.sizes += [] if sizes is None else sizes.tolist()
+
+    def result(self, method: str) -> LogLikelihood:
+        values, sizes = (torch.tensor(items, dtype=torch.float64) for items in (self.values, self.sizes))
+        return LogLikelihood(values, self.dimensions, self.conditional, method, sizes if self.sizes else None)
+
+
 def log_likelihood(
-    model: nn.Module, data: Examples, samples: int = 5000, seed: int = 0, *, progress: bool = True
+    model: nn.Module,
+    data: Examples,
+    samples: int = 5000,
+    seed: int = 0,
+    *,
+    proposal: Source = "encoder",
+    progress: bool = True,
 ) -> LogLikelihood:
     """Estimate log p(x) of each example by importance sampling from q(z | x), or give it exactly where the model can.
 
@@ -68,47 +127,39 @@ def log_likelihood(
         data: a split, a tensor, a pair (examples, contexts), a data set or a loader.
         samples: K. Exactly so many are drawn for each example.
         seed: fixes the noise, without touching torch's own random state.
+        proposal: what stands for q: ``"encoder"``, ``"prior"``, one distribution over z, a part or function from x to
+            such a distribution, or another model with the same latents, whose encoder is used.
         progress: whether a long job shows a bar on a terminal.
     """
-    if isinstance(model, LatentModel):
+    score: Callable[..., tuple[bool, Tensor, Tensor | None]] = partial(_importance_sample, model, proposal)
+    method = f"bound from {samples:,} importance sample{'s' * (samples != 1)}"
+    if proposal != "encoder":
+        require_latents(model, "A proposal")
+        method += " of the prior" if proposal == "prior" else " of a given proposal"
+    elif isinstance(model, LatentModel):
         if getattr(model, "deterministic", False):
             samples, method = 1, "bound at the one encoding"
-        else:
-            method = f"bound from {samples:,} importance sample{'s' * (samples != 1)}"
-        score = _importance_sample
     elif hasattr(model, "log_prob"):
-        samples, method, score = 1, "exact", _exact
+        samples, method, score = 1, "exact", partial(_exact, model)
     else:
         hint = " Pass its .model." if hasattr(model, "model") else ""
         raise TypeError(f"Expected a model with latents or a log_prob, got a {type(model).__name__}.{hint}")
-    values: list[float] = []  # floats, since many small tensors among large passing ones fragment the heap
-    with measuring(model, seed):
-        label = "likelihood" if progress else None
-        for x, context, counts in sweep(model, data, samples, partial(score, model, counts=[1]), label):
-            log_prob, discrete = score(model, x, context, counts)
-            values += log_prob.tolist()
-    dimensions = x[0].numel() if discrete else None
-    return LogLikelihood(torch.tensor(values, dtype=torch.float64), dimensions, takes_context(model), method)
+    tally, label = Tally(model), "likelihood" if progress else None
+    with measuring(model, seed), evaluating(proposal) if isinstance(proposal, nn.Module) else nullcontext():
+        for x, context, counts in sweep(model, data, samples, partial(score, counts=[1]), label):
+            tally.add(x, *score(x, context, counts))
+    return tally.result(method)
 
 
-def _exact(model: Any, x: Tensor, context: Tensor | None, counts: list[int]) -> tuple[Tensor, bool]:
-    return exact_log_prob(model, x, context), levels_of(model) is not None
+def _exact(model: Any, x: Tensor, context: Tensor | None, counts: list[int]) -> tuple[bool, Tensor, None]:
+    return levels_of(model) is not None, exact_log_prob(model, x, context), None
 
 
-def _importance_sample(model: Any, x: Tensor, context: Tensor | None, counts: list[int]) -> tuple[Tensor, bool]:
-    """Return the estimates, and whether they are probabilities. Weights are summed relative to the largest so far."""
-    encoding = model.observe(x, context)
-    peak: Tensor | None = None
+def _importance_sample(
+    model: Any, source: Source, x: Tensor, context: Tensor | None, counts: list[int]
+) -> tuple[bool, Tensor, Tensor]:
+    draw, weights = sampler(model, source, x, context), WeightSum()
     for count in counts:
-        proposal = model.propose(encoding, count, context)
-        joint = model.score_joint(x, proposal.latents, context)
-        log_weights = Inference(
-            proposal.latents, joint.log_likelihood, joint.log_prior, proposal.log_posterior
-        ).log_weights
-        if peak is None:
-            total = torch.zeros_like(log_weights[0])
-            peak = total + torch.finfo(total.dtype).min
-        previous, peak = peak, torch.maximum(peak, log_weights.amax(0))
-        total = total * (previous - peak).exp() + (log_weights - peak).exp().sum(0)
-    assert peak is not None
-    return peak + (total / sum(counts)).log(), is_discrete(joint.observation)
+        drawn = draw(count)
+        weights.add(drawn.log_weights)
+    return is_discrete(drawn.joint.observation), weights.log_mean, weights.effective_size

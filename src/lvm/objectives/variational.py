@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lvm.distributions import check_spaces
+from lvm.functional import with_gradient
 from lvm.objectives.base import Objective
-from lvm.protocols import Estimate, LatentModel, Layers, Proposal
+from lvm.protocols import Estimate, Inference, Joint, LatentModel, Layers, Proposal
 from lvm.runtime import free_to_read
 
 
@@ -16,7 +18,9 @@ class Variational(Objective):
 
     model: LatentModel
 
-    def __init__(self, model: nn.Module, samples: int, gradient: str | None, choices: Sequence[str | None]) -> None:
+    def __init__(
+        self, model: nn.Module, samples: int, gradient: str | None = None, choices: Sequence[str | None] = (None,)
+    ) -> None:
         name = type(self).__name__
         if not isinstance(model, LatentModel):
             raise TypeError(
@@ -35,7 +39,8 @@ class Variational(Objective):
         if torch.is_grad_enabled() and not all(posterior.has_rsample for posterior in proposal.posteriors):
             raise ValueError(
                 f"{type(self).__name__} differentiates through the latents, but the posterior has no rsample, as when "
-                "it is discrete. Use lvm.ELBO(model, gradient='score')."
+                "it is discrete. Use lvm.VIMCO, lvm.NVIL, lvm.ReweightedWakeSleep, lvm.WakeSleep, lvm.GumbelSoftmax "
+                "or lvm.ELBO(model, gradient='score')."
             )
 
     def rescore(self, encoding: Any, proposal: Proposal, context: Tensor | None) -> Layers:
@@ -48,6 +53,23 @@ class Variational(Objective):
                     "the dropout or other noise out of the networks between latents, or use gradient='pathwise'."
                 )
         return scores
+
+    def infer_detached(self, x: Tensor, context: Tensor | None) -> tuple[Inference, Proposal, Joint]:
+        """Draw latents and score them as constants: log p has a gradient only for p's parameters, and log q for q's."""
+        encoding = self.model.observe(x, context)
+        proposal = self.model.propose(encoding, self.samples, context)
+        latents, log_posterior = proposal.latents, proposal.log_posterior
+        if any(z.requires_grad for z in latents):
+            latents, log_posterior = tuple(z.detach() for z in latents), self.rescore(encoding, proposal, context)
+        joint = self.model.score_joint(x, latents, context)
+        check_spaces(proposal.posteriors, joint.priors)
+        return Inference(latents, joint.log_likelihood, joint.log_prior, log_posterior), proposal, joint
+
+    def estimate_with(self, ascent: Tensor, bound: Tensor, inference: Inference, proposal: Proposal) -> Estimate:
+        """Return the `estimate` whose loss has the value of −``bound`` and the gradient of −``ascent``."""
+        kl = tuple((q - p).mean() for q, p in zip(inference.log_posterior, inference.log_prior, strict=True))
+        loss = -with_gradient(bound.mean(), ascent.mean())
+        return self.estimate(loss, bound, inference.log_likelihood, kl, proposal)
 
     def estimate(self, loss: Tensor, bound: Tensor, log_likelihood: Tensor, kl: Layers, proposal: Proposal) -> Estimate:
         """Add the parts' penalties to the loss, and gather the metrics. ``kl`` has each layer's batch mean."""

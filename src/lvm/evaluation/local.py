@@ -1,0 +1,229 @@
+"""Variational inference for each example by itself, and the amortisation gap that it shows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lvm.batching import Examples
+from lvm.distributions import is_discrete
+from lvm.distributions.pixels import draw_index
+from lvm.evaluation.latents import Choices, choices_of, constraint_of, differentiating, survey
+from lvm.evaluation.likelihood import LogLikelihood, Tally, WeightSum
+from lvm.evaluation.proposals import require_latents, sampler
+from lvm.evaluation.sweep import sweep
+from lvm.functional import sum_trailing
+from lvm.protocols import Inference
+
+_SAMPLES = 8  # for each example in each step
+
+
+class _Real:
+    """Shifts and rescales draws of a real layer, in units of their spread, so that one learning rate suits all."""
+
+    def __init__(self, draws: Tensor) -> None:
+        self.spread, self.centre = torch.std_mean(draws, 0)
+        self.parameter = self.centre.new_zeros(2, *self.centre.shape)
+
+    def draw(self, samples: int, given: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
+        """Move the given draws with their log q, or else draws of a Gaussian with the same moments."""
+        if given is None:
+            noise = torch.randn_like(self.centre.expand(samples, *self.centre.shape))
+            log_density = -noise.square() / 2 - self.spread.log() - math.log(2 * math.pi) / 2
+            given = self.centre + self.spread * noise, sum_trailing(log_density, 2)
+        (z, log_q), (shift, log_scale) = given, self.parameter
+        return z + self.spread * shift + (z - self.centre) * log_scale.expm1(), log_q - sum_trailing(log_scale)
+
+
+class _Finite:
+    """Free logits for each variable of a discrete layer, which start at the smoothed frequencies of some draws."""
+
+    def __init__(self, draws: Tensor, choices: Choices) -> None:
+        index = choices.index(draws).movedim(0, -1)
+        counts = torch.full((*index.shape[:-1], choices.number), 1 / choices.number, device=index.device)
+        self.choices, self.parameter = choices, counts.scatter_add(-1, index, counts.new_ones(index.shape)).log()
+
+    def draw(self, samples: int, given: None) -> tuple[Tensor, Tensor]:
+        index = draw_index(self.parameter.detach(), (samples,))
+        log_q = self.parameter.log_softmax(-1).gather(-1, index.movedim(0, -1)).movedim(-1, 0)
+        return self.choices.latents(index), sum_trailing(log_q, 2)
+
+
+class LocalPosterior:
+    """A posterior with free parameters for each example of a batch. `local_posterior` makes and fits one.
+
+    If all layers are real, it is the encoder's q with a shift and a scale for each latent: for a diagonal Gaussian that
+    is the whole family, and a flow or a hierarchy keeps its shape. Otherwise every latent is independent.
+    """
+
+    def __init__(self, model: Any, x: Tensor, context: Tensor | None, at_once: int) -> None:
+        self.model, self.x, self.context, self.encoding = model, x, context, model.observe(x, context)
+        draw = sampler(model, "encoder", x, context)
+        drawn = draw(1)
+        self.discrete = is_discrete(drawn.joint.observation)
+        self.layers: list[Any] = []
+        for draws, posterior, prior in zip(survey(draw, at_once), drawn.drawn_from, drawn.joint.priors, strict=True):
+            constraint, choices = constraint_of(prior) or constraint_of(posterior), choices_of(prior, draws)
+            if choices is None and constraint is not None:
+                raise ValueError(
+                    "Per-example inference needs latents that are real and unconstrained, or whose prior states a "
+                    f"finite support, but layer {len(self.layers) + 1} has support {constraint}."
+                )
+            self.layers.append(_Real(draws) if choices is None else _Finite(draws, choices))
+
+    def infer(self, samples: int = 1) -> Inference:
+        """Draw latents and score them, like ``model.infer``. With gradients on, log p trains the model's p."""
+        given: Any = [None] * len(self.layers)
+        if all(isinstance(layer, _Real) for layer in self.layers):
+            with torch.no_grad():
+                given = zip(*self.model.propose(self.encoding, samples, self.context)[:2], strict=True)
+        latents, log_q = zip(
+            *(layer.draw(samples, z) for layer, z in zip(self.layers, given, strict=True)), strict=True
+        )
+        joint = self.model.score_joint(self.x, latents, self.context)
+        return Inference(latents, joint.log_likelihood, joint.log_prior, log_q)
+
+    def optimise(self, steps: int, counts: list[int], lr: float) -> None:
+        """Climb each example's ELBO by Adam, and keep the mean of the second half of the way, which has less noise."""
+        parameters = [layer.parameter.requires_grad_() for layer in self.layers]
+        optimizer, means = torch.optim.Adam(parameters, lr, (0.8, 0.95)), [item.clone() for item in parameters]
+        for step in range(steps):
+            optimizer.param_groups[0]["lr"] = lr * (1 - step / steps)
+            optimizer.zero_grad()
+            with torch.enable_grad():
+                for count in counts:
+                    (-self._surrogate(count)).backward(inputs=parameters)
+            optimizer.step()
+            torch._foreach_lerp_(means, parameters, 1 / max(step + 1 - steps // 2, 1))
+        for layer, mean in zip(self.layers, means, strict=True):
+            layer.parameter = mean
+
+    def _surrogate(self, samples: int) -> Tensor:
+        """Pathwise for real layers; for discrete ones the score function, with the other samples as its baseline."""
+        inference = self.infer(samples)
+        scores = [
+            q for q, layer in zip(inference.log_posterior, self.layers, strict=True) if isinstance(layer, _Finite)
+        ]
+        log_weights = inference.log_weights
+        if not scores:
+            return log_weights.sum()
+        signal = (log_weights - log_weights.mean(0)).detach() * samples / (samples - 1)
+        return (log_weights + (1 + signal) * torch.stack(scores).sum(0)).sum()
+
+
+def _check(model: nn.Module, steps: int, samples: int, lr: float) -> None:
+    require_latents(model, "Per-example inference")
+    if not (isinstance(steps, int) and steps >= 1 and isinstance(samples, int) and samples >= 2 and 0 < lr < math.inf):
+        raise ValueError(f"Expected at least 1 step, 2 samples and an lr above 0, got {steps}, {samples} and {lr}.")
+
+
+def local_posterior(
+    model: nn.Module,
+    x: Tensor,
+    context: Tensor | None = None,
+    *,
+    steps: int = 300,
+    samples: int = _SAMPLES,
+    lr: float = 0.3,
+    seed: int = 0,
+) -> LocalPosterior:
+    """Fit q to each example of one batch by itself, starting from the encoder. The model does not change.
+
+    Args:
+        model: a model whose layers are real and unconstrained, or have finitely many values.
+        x: the batch, on the model's device.
+        context: its context, if the model is conditional.
+        steps: of Adam.
+        samples: for each example in each step.
+        lr: the first learning rate, in standard deviations of the encoder or in logits. It falls linearly to 0.
+        seed: fixes the noise, without touching torch's own random state.
+    """
+    _check(model, steps, samples, lr)
+    with differentiating(model, seed):
+        posterior = LocalPosterior(model, x.clone(), context, samples)
+        posterior.optimise(steps, [samples], lr)
+    return posterior
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AmortisationGap:
+    """Three lower bounds on each example's log p(x), from the loosest to the tightest."""
+
+    amortised: LogLikelihood
+    """The ELBO of the encoder."""
+    local: LogLikelihood
+    """The ELBO of a posterior fitted to the example, or of the encoder where that stays better."""
+    likelihood: LogLikelihood
+    """Importance sampling from the same posterior. Its lead over ``local`` is what the family cannot reach."""
+
+    @property
+    def gap(self) -> float:
+        """The mean nats that the encoder loses by serving all examples. A better optimiser could only find more."""
+        return self.local.mean - self.amortised.mean
+
+    @property
+    def stderr(self) -> float:
+        """The standard error of ``gap``."""
+        return replace(self.local, values=self.local.values - self.amortised.values).stderr
+
+    def __repr__(self) -> str:
+        return (
+            f"Amortisation gap {self.gap:.2f} ± {self.stderr:.2f} nats: ELBO {self.amortised.mean:.2f} by the encoder, "
+            f"{self.local.mean:.2f} by example; likelihood bound {self.likelihood.mean:.2f}"
+        )
+
+
+def amortisation_gap(
+    model: nn.Module,
+    data: Examples,
+    samples: int = 1000,
+    seed: int = 0,
+    *,
+    steps: int = 300,
+    lr: float = 0.3,
+    progress: bool = True,
+) -> AmortisationGap:
+    """Measure how much higher the ELBO gets when q is fitted to each example, as `local_posterior` does.
+
+    Cremer, Li and Duvenaud (2018), "Inference Suboptimality in Variational Autoencoders".
+
+    Args:
+        data: a split, a tensor, a pair (examples, contexts), a data set or a loader.
+        samples: fresh draws for each reported bound, so that fitting to noise cannot raise it.
+        progress: whether a long job shows a bar on a terminal.
+    """
+    _check(model, steps, samples, lr)
+    amortised, local, likelihood = Tally(model), Tally(model), Tally(model)
+
+    def probe(x: Tensor, context: Tensor | None) -> None:
+        sampler(model, "encoder", x, context)(1)
+
+    with differentiating(model, seed):
+        for x, context, (at_once, *_) in sweep(model, data, _SAMPLES, probe, "inference" if progress else None):
+            posterior, chunk = LocalPosterior(model, x, context, at_once), max(at_once, 2)
+            posterior.optimise(steps, [chunk] * math.ceil(_SAMPLES / chunk), lr)
+            draws = (sampler(model, "encoder", x, context), posterior.infer)
+            old, new = (_bounds(draw, samples, at_once) for draw in draws)
+            trial = [_bounds(draw, math.ceil(samples / 4), at_once)[0] for draw in draws]  # on draws of its own
+            elbo, *estimate = new.where(trial[1] > trial[0], old)
+            amortised.add(x, posterior.discrete, old[0])
+            local.add(x, posterior.discrete, elbo)
+            likelihood.add(x, posterior.discrete, *estimate)
+    return AmortisationGap(
+        amortised.result("ELBO of the encoder"),
+        local.result(f"ELBO after {steps:,} steps on each example"),
+        likelihood.result(f"bound from {samples:,} importance samples of each example's own posterior"),
+    )
+
+
+def _bounds(draw: Callable[[int], Any], samples: int, at_once: int) -> Tensor:
+    """Return each example's ELBO, importance-weighted bound and effective sample size, stacked."""
+    weights, total = WeightSum(), 0
+    for done in range(0, samples, at_once):
+        log_weights = draw(min(at_once, samples - done)).log_weights
+        weights.add(log_weights)
+        total = total + log_weights.sum(0)
+    return torch.stack([total / samples, weights.log_mean, weights.effective_size])

@@ -1,0 +1,166 @@
+"""Gumbel-softmax: pathwise gradients through a continuous stand-in for each discrete latent."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Bernoulli, Distribution, Independent, OneHotCategorical, constraints, register_kl
+from torch.nn import functional as F
+
+from lvm.discrete import Binary, OneHot, binary_kl, one_hot, one_hot_kl
+from lvm.distributions import BernoulliPixels, is_discrete
+from lvm.objectives.elbo import ELBO
+from lvm.objectives.weighting import KLWeight
+from lvm.parts import rewriting
+from lvm.protocols import Estimate
+from lvm.runtime import device_of, widen
+
+_LEAST_LOGIT = -1e4  # a masked class has −inf, which a weight of 0 would turn into NaN
+
+
+class _Relaxed(Distribution):
+    """Draws are softened, and scored by the discrete log-mass, extended linearly between the discrete values.
+
+    Unlike the Concrete density, that score takes no logarithm of a draw, so it is finite at any temperature.
+    """
+
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+    support = constraints.real
+    has_rsample = True
+    event_axes = 0
+
+    def __init__(self, logits: Tensor, temperature: Tensor, hard: bool) -> None:
+        self.logits, self.temperature, self.hard = logits.clamp(_LEAST_LOGIT, -_LEAST_LOGIT), temperature, hard
+        split = logits.ndim - self.event_axes
+        super().__init__(logits.shape[:split], logits.shape[split:], validate_args=False)
+
+    def uniform(self, sample_shape: Sequence[int]) -> Tensor:
+        uniform = torch.rand((*sample_shape, *self.logits.shape), dtype=self.logits.dtype, device=self.logits.device)
+        return uniform.clamp(min=torch.finfo(uniform.dtype).tiny)
+
+
+class _RelaxedBinary(_Relaxed):
+    @property
+    def probs(self) -> Tensor:
+        return self.logits.sigmoid()
+
+    mean = probs
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        noisy = self.logits + self.uniform(sample_shape).logit()
+        soft = (noisy / self.temperature).sigmoid()
+        return (noisy > 0) + (soft - soft.detach()) if self.hard else soft
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return value * self.logits + F.logsigmoid(-self.logits)
+
+
+class _RelaxedOneHot(_Relaxed):
+    event_axes = 1
+
+    @property
+    def probs(self) -> Tensor:
+        return self.logits.exp()
+
+    mean = probs
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        noisy = self.logits - self.uniform(sample_shape).log().neg().log()
+        soft = (noisy / self.temperature).softmax(-1)
+        return one_hot(noisy.argmax(-1), soft) + (soft - soft.detach()) if self.hard else soft
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return (value * self.logits).sum(-1)
+
+
+register_kl(_RelaxedBinary, _RelaxedBinary)(binary_kl)
+register_kl(_RelaxedOneHot, _RelaxedOneHot)(one_hot_kl)
+
+
+def relax(distribution: Any, temperature: Tensor, hard: bool) -> Distribution:
+    """Return the stand-in for Bernoulli or one-hot factors, and any other distribution as it is."""
+    kind = type(distribution)  # exactly these classes, since a subclass may have another mass
+    if kind is Independent:
+        base = relax(distribution.base_dist, temperature, hard)
+        return Independent(base, distribution.reinterpreted_batch_ndims, validate_args=False)
+    if kind is BernoulliPixels:
+        base = _RelaxedBinary(distribution.logits, temperature, hard)
+        return Independent(base, len(distribution.event_shape), validate_args=False)
+    if kind in (Binary, Bernoulli):
+        return _RelaxedBinary(distribution.logits, temperature, hard)
+    return (
+        _RelaxedOneHot(distribution.logits, temperature, hard) if kind in (OneHot, OneHotCategorical) else distribution
+    )
+
+
+class Cooling(nn.Module):
+    """A temperature that moves geometrically from ``start`` to ``end`` over so many updates, and then stays."""
+
+    step: Tensor
+
+    def __init__(self, start: float, end: float, steps: int) -> None:
+        super().__init__()
+        if not (0 < start < math.inf and 0 < end < math.inf):
+            raise ValueError(f"A temperature must be finite and above 0, got {end if 0 < start < math.inf else start}.")
+        if not steps >= 1:
+            raise ValueError(f"Cooling needs at least 1 step, got {steps}.")
+        self.start, self.end, self.steps = float(start), float(end), steps
+        self.register_buffer("step", torch.zeros((), dtype=torch.int64))
+
+    def forward(self) -> Tensor:
+        return self.start * (self.end / self.start) ** (self.step / self.steps).clamp(max=1.0)
+
+    def advance(self) -> None:
+        self.step.add_(1)
+
+
+class GumbelSoftmax(ELBO):
+    """The ELBO, with biased gradients of low variance from latents softmax((logits + Gumbel noise) / temperature).
+
+    The loss comes from a relaxed pass. The bound and the metrics come from a second pass with discrete latents, so they
+    are those of the model that is evaluated and sampled. Continuous layers are reparameterised as usual.
+    Jang, Gu and Poole (2017), "Categorical Reparameterization with Gumbel-Softmax"; Maddison, Mnih and Teh (2017),
+    "The Concrete Distribution".
+
+    Args:
+        model: any model whose discrete layers are Bernoulli or one-hot categorical, in both q and p.
+        temperature: a constant, or a module that returns one, such as `Cooling`.
+        straight_through: give the networks the discrete draw, with the gradient of the relaxed one.
+        samples: how many draws of z to average for each example.
+        beta: a constant, or a `KLWeight`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        temperature: float | nn.Module = 0.5,
+        straight_through: bool = False,
+        samples: int = 1,
+        beta: float | KLWeight = 1.0,
+    ) -> None:
+        super().__init__(model, samples, beta)
+        schedule = temperature if isinstance(temperature, nn.Module) else Cooling(temperature, temperature, 1)
+        self.temperature = schedule if device_of(schedule) == device_of(model) else schedule.to(device_of(model))
+        self.straight_through = straight_through
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> Estimate:
+        temperature = widen(self.temperature())
+        rewrite = partial(relax, temperature=temperature, hard=self.straight_through)
+        with torch.no_grad():
+            inference, proposal, joint = self.infer_detached(x, context)
+            for role, layers in (("posterior", proposal.posteriors), ("prior", joint.priors)):
+                for layer in layers:
+                    if is_discrete(rewrite(layer)):
+                        raise ValueError(
+                            f"GumbelSoftmax relaxes Bernoulli and OneHotCategorical latents, but a {role} is {layer}. "
+                            "Use lvm.VIMCO, lvm.NVIL or lvm.ReweightedWakeSleep, which take any distribution."
+                        )
+            bound = inference.log_weights.mean(0)
+            discrete = self.estimate_with(bound, bound, inference, proposal)
+        with rewriting(rewrite):
+            relaxed = super().forward(x, context)
+        metrics = relaxed.metrics | discrete.metrics | {"temperature": temperature.detach()}
+        return Estimate(relaxed.loss, bound, metrics)
