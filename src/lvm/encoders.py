@@ -110,7 +110,7 @@ class VonMisesFisherEncoder(Encoder):
             raise ValueError(f"Expected at least 2 latents and a finite kappa above 0, got {latents} and {kappa}.")
         self.latents, self.kappa = latents, kappa
         self._spread, cdf = tabulate(latents, kappa)
-        self.register_buffer("_cdf", torch.tensor(cdf), persistent=False)
+        self.register_buffer("_cdf", torch.empty(len(cdf)).copy_(torch.tensor(cdf, device="cpu")), persistent=False)
 
     @property
     def rate(self) -> float:

@@ -11,7 +11,7 @@ from lvm.distributions import diagonal_normal, scores_slowly
 from lvm.distributions.gaussians import GaussianChain, Mixture
 from lvm.distributions.sphere import UniformOnSphere
 from lvm.functional import positive
-from lvm.nn.inputs import Context, Shape, as_shape
+from lvm.nn.inputs import Context, Shape, as_shape, check_input
 from lvm.parts import distribution_from
 from lvm.protocols import takes_context
 from lvm.runtime import evaluating, widen
@@ -67,17 +67,26 @@ class VampPrior(nn.Module):
 
     Args:
         encoder: the model's encoder. Its weights are shared, not copied.
-        inputs: where the pseudo-inputs start, shaped (K, ...), such as ``data.train.subset(500).images``.
+        shape: that of one example.
+        components: K. The pseudo-inputs start as noise; `start_at` gives them a better start.
         levels: the data's, if it is pixels. Pseudo-inputs are then held within 0..levels − 1, and learn equally fast
             whatever the number of levels.
     """
 
-    def __init__(self, encoder: nn.Module, inputs: Tensor, levels: int | None = None) -> None:
+    def __init__(self, encoder: nn.Module, shape: Shape, components: int = 500, levels: int | None = None) -> None:
         super().__init__()
         if takes_context(encoder):
             raise ValueError("A VampPrior needs an unconditional encoder, since its pseudo-inputs have no context.")
         self.encoder, self.top = encoder, None if levels is None else levels - 1
-        self.inputs = nn.Parameter(inputs.detach().to(torch.get_default_dtype()) / (self.top or 1))
+        self.inputs = nn.Parameter(torch.rand(*as_shape(components), *as_shape(shape)))
+
+    @torch.no_grad()
+    def start_at(self, examples: Tensor) -> None:
+        """Set the first pseudo-inputs to examples, such as ``data.train.subset(K).images``."""
+        start = examples[: len(self.inputs)].to(self.inputs)
+        check_input(self, start, tuple(self.inputs.shape[1:]))
+        # A little inside the range, since a pseudo-input that steps out of it gets no gradient to come back with.
+        self.inputs[: len(start)] = start if self.top is None else 0.05 + 0.9 * start / self.top
 
     def forward(self) -> Distribution:
         inputs = self.inputs if self.top is None else self.inputs.clamp(0, 1) * self.top

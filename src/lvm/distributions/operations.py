@@ -111,10 +111,10 @@ def _checked_log_prob(distribution: Distribution, value: Tensor, part: str, batc
     if read and outside.any() and not (value.requires_grad and value.isnan().any()):
         if factor is constraints.boolean:
             check_pixels(value, 2)
+        fix = "lvm.to_levels turns floats in 0..1 into whole levels. " if factor.is_discrete else ""
         raise ValueError(
-            f"The {part}'s {type(_factor(distribution)).__name__} distribution has support {factor}, but got values "
-            f"from {value.min().item():g} to {value.max().item():g} that lie outside it. Convert them "
-            "(lvm.to_levels turns floats in 0..1 into whole levels), or use a distribution that covers them."
+            f"The support of the {part}'s {type(_factor(distribution)).__name__} is {factor}, but it got values outside "
+            f"that, among {value.min().item():g} to {value.max().item():g}. {fix}Use a distribution that covers them."
         )
     if not read and isinstance(factor, constraints.integer_interval):  # a bad index would abort the device
         value = torch.where(

@@ -17,6 +17,9 @@ class _Sphere(constraints.Constraint):
     event_dim = 1
     space = "the unit sphere"
 
+    def __repr__(self) -> str:
+        return self.space
+
     def check(self, value: Tensor) -> Tensor:
         return (value.square().sum(-1) - 1).abs() < 1e-3
 

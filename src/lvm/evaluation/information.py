@@ -24,7 +24,7 @@ class Information:
     generative_lower: float
     """Under p(z) p(x | z): Barber-Agakov, with the encoder as the variational distribution."""
     encoder_lower: float
-    """Under data(x) q(z | x): InfoNCE, with log q(z | x) as the critic. It cannot exceed the log of the group's size."""
+    """Under data(x) q(z | x): InfoNCE, with log q(z | x) as the critic. At most the log of the group's size."""
     encoder_upper: float
     """Under data(x) q(z | x): the rate, KL(q(z | x) ‖ p(z))."""
 

@@ -4,4 +4,4 @@ from lvm.experiment.images import Experiment, restore
 from lvm.experiment.settings import Settings, launch
 from lvm.experiment.toy import Toy, ToySettings
 
-__all__ = ["Toy", "ToySettings", "Experiment", "Settings", "launch", "restore"]
+__all__ = ["Experiment", "Settings", "Toy", "ToySettings", "launch", "restore"]

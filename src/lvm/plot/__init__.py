@@ -7,11 +7,12 @@ be grey or colour; other channels lie side by side, and a vector is drawn as a s
 from lvm.plot.canvas import figure, grid, save
 from lvm.plot.codes import code_usage
 from lvm.plot.history import curves
-from lvm.plot.models import interpolations, reconstructions, samples, traversals
+from lvm.plot.models import decodings, interpolations, reconstructions, samples, traversals
 
 __all__ = [
     "code_usage",
     "curves",
+    "decodings",
     "figure",
     "grid",
     "interpolations",

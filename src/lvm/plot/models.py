@@ -43,6 +43,18 @@ def reconstructions(
     return grid(rows, path, levels=levels_of(model), columns=columns)
 
 
+def decodings(
+    model: Any, x: Tensor, path: Destination = None, draws: int = 7, *, context: Tensor | None = None
+) -> "Image":
+    """Show each example, then several draws from its one latent. What a row shares is what the latent holds."""
+    x, context = _on_device(model, x, context)
+    z = model.embed(x, context).repeat_interleave(draws, 0)
+    with torch.no_grad(), evaluating(model):
+        drawn = model.decode(z, None if context is None else context.repeat_interleave(draws, 0)).sample()
+    rows = torch.cat([x.float().unsqueeze(1), drawn.float().unflatten(0, (len(x), draws))], 1)
+    return grid(rows.flatten(0, 1), path, levels=levels_of(model), columns=draws + 1)
+
+
 def interpolations(
     model: Any, start: Tensor, end: Tensor, path: Destination = None, steps: int = 10, *, context: Tensor | None = None
 ) -> "Image":

@@ -1,1 +1,10 @@
 """Checks for your own parts and networks. Each raises an ``AssertionError`` that names the property that fails."""
+
+from lvm.testing.parts import Report, check_decoder, check_encoder, check_prior
+
+__all__ = [
+    "Report",
+    "check_decoder",
+    "check_encoder",
+    "check_prior",
+]

@@ -1,0 +1,45 @@
+"""A convolutional VAE whose posterior is an inverse autoregressive flow (Kingma et al., 2016)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import lvm
+
+
+@dataclass
+class Settings(lvm.experiment.Settings):
+    default_steps = 2500
+
+    batch_size: int = 32
+    lr: float = 3e-3
+    eval_samples: int = 100
+    latents: int = 32
+    channels: int = 16
+    flow_steps: int = 2
+    """Autoregressive steps in the posterior. With 0 it is a diagonal Gaussian, to compare with."""
+
+
+def make_model(
+    shape: Sequence[int], levels: int | None, latents: int = 32, channels: int = 16, flow_steps: int = 2
+) -> lvm.VAE:
+    likelihood, widths, features = lvm.likelihoods.for_levels(levels), (channels, 2 * channels), 64
+    if flow_steps:  # the network's further outputs tell the flow about x
+        flow = lvm.flows.autoregressive(latents, flow_steps, context=features)
+        encoder = lvm.FlowEncoder(lvm.nn.ConvEncoder(shape, 2 * latents + features, widths), latents, flow, levels)
+    else:
+        encoder = lvm.GaussianEncoder(lvm.nn.ConvEncoder(shape, 2 * latents, widths), levels)
+    decoder = lvm.Decoder(lvm.nn.ConvDecoder(latents, likelihood.parameter_shape(shape), widths), likelihood)
+    return lvm.VAE(encoder, decoder, lvm.StandardNormal(latents))
+
+
+def main(settings: Settings) -> None:
+    experiment = lvm.experiment.Experiment("iaf_vae", settings)
+    data, sizes = experiment.data, {name: getattr(settings, name) for name in ("latents", "channels", "flow_steps")}
+    model = experiment.build(make_model, shape=data.shape, levels=data.levels, **sizes)
+    model.decoder.start_at(data.train.mean())
+    experiment.fit(lvm.ELBO(model))
+    experiment.report(model)
+
+
+if __name__ == "__main__":
+    lvm.experiment.launch(main, Settings)

@@ -1,0 +1,52 @@
+"""The variational lossy auto-encoder (Chen et al., 2017).
+
+Its PixelCNN decoder sees only a small window, so anything larger has to pass through the latents, whose prior is an
+autoregressive flow.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import lvm
+
+
+@dataclass
+class Settings(lvm.experiment.Settings):
+    default_steps = 2000
+
+    batch_size: int = 32
+    lr: float = 3e-3
+    valid_size: int | None = 300
+    eval_size: int | None = 500
+    eval_samples: int = 50
+    latents: int = 32
+    channels: int = 16
+    layers: int = 2
+    """Masked 3×3 layers after the first. Each widens the decoder's window by one pixel."""
+    free_bits: float = 4.0
+    """Nats of KL that cost nothing."""
+
+
+def make_model(
+    shape: Sequence[int], levels: int | None, latents: int = 32, channels: int = 16, layers: int = 2
+) -> lvm.VAE:
+    widths, features = (channels, 2 * channels), (channels // 2, *shape[1:])
+    pixels = lvm.PixelCNN(shape, lvm.likelihoods.for_levels(levels), channels, layers, latents=features)
+    return lvm.VAE(
+        encoder=lvm.GaussianEncoder(lvm.nn.ConvEncoder(shape, 2 * latents, widths), levels),
+        decoder=lvm.Decoder(lvm.nn.ConvDecoder(latents, features, widths), pixels),
+        prior=lvm.FlowPrior(latents, lvm.flows.autoregressive(latents, steps=4)),
+    )
+
+
+def main(settings: Settings) -> None:
+    experiment = lvm.experiment.Experiment("vlae", settings)
+    data, sizes = experiment.data, {name: getattr(settings, name) for name in ("latents", "channels", "layers")}
+    model = experiment.build(make_model, shape=data.shape, levels=data.levels, **sizes)
+    experiment.fit(lvm.ELBO(model, beta=lvm.objectives.FreeBits(settings.free_bits)))
+    lvm.plot.decodings(model, experiment.examples(model, 8)[0], experiment.path("decodings.png"))
+    experiment.report(model)
+
+
+if __name__ == "__main__":
+    lvm.experiment.launch(main, Settings)

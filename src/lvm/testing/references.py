@@ -1,0 +1,75 @@
+"""Distributions with known, normalised densities, fitted to a sample so that they resemble its source."""
+
+import math
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.distributions import MultivariateNormal, Normal
+
+
+class Reference(Protocol):
+    """Draws and scores float64 rows."""
+
+    def sample(self, n: int) -> Tensor: ...
+
+    def log_prob(self, rows: Tensor) -> Tensor: ...
+
+
+class Histograms:
+    """Independent whole numbers, each with its own frequencies."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.values, index = rows.unique(return_inverse=True)
+        counts = rows.new_full((rows.shape[1], len(self.values)), 1 / len(self.values))
+        counts.scatter_add_(1, index.T, torch.ones_like(rows.T))
+        self.probs = counts / counts.sum(1, keepdim=True)
+
+    def sample(self, n: int) -> Tensor:
+        return self.values[torch.multinomial(self.probs, n, replacement=True).T]
+
+    def log_prob(self, rows: Tensor) -> Tensor:
+        index = torch.searchsorted(self.values, rows.contiguous()).clamp(max=len(self.values) - 1)
+        return torch.where(self.values[index] == rows, self.probs.log().gather(1, index.T).T, -math.inf).sum(1)
+
+
+class _Gaussian:
+    """A Gaussian of the standardised rows or, for heavy tails, of their asinh."""
+
+    def __init__(self, rows: Tensor, heavy: bool, full: bool) -> None:
+        self.centre, self.heavy = rows.median(0).values, heavy
+        self.width = (rows - self.centre).abs().median(0).values.clamp(min=1e-12)
+        u = self._straighten(rows)
+        std = u.std(0).clamp(min=1e-9)
+        self.normal: MultivariateNormal | Normal = Normal(u.mean(0), std)
+        if full:
+            correlation = ((u - u.mean(0)) / std).T.cov() + 1e-6 * torch.eye(u.shape[1], dtype=u.dtype)
+            self.normal = MultivariateNormal(u.mean(0), scale_tril=std[:, None] * torch.linalg.cholesky(correlation))
+
+    def _straighten(self, rows: Tensor) -> Tensor:
+        u = (rows - self.centre) / self.width
+        return u.asinh() if self.heavy else u
+
+    def sample(self, n: int) -> Tensor:
+        u = self.normal.sample((n,))
+        return self.centre + self.width * (u.sinh() if self.heavy else u)
+
+    def log_prob(self, rows: Tensor) -> Tensor:
+        u = self._straighten(rows)
+        stretch = self.width.log().sum() + (u.cosh().log().sum(1) if self.heavy else 0)
+        return self.normal.log_prob(u).reshape(len(u), -1).sum(1) - stretch
+
+
+class Gaussians:
+    """An even mixture of fits with light and heavy tails, with and without correlations."""
+
+    def __init__(self, rows: Tensor) -> None:
+        correlated = [False, True] if 1 < rows.shape[1] <= len(rows) // 20 else [False]
+        self.fits = [_Gaussian(rows, heavy, full) for heavy in (False, True) for full in correlated]
+
+    def sample(self, n: int) -> Tensor:
+        counts = torch.randint(len(self.fits), (n,)).bincount(minlength=len(self.fits)).tolist()
+        return torch.cat([fit.sample(count) for fit, count in zip(self.fits, counts, strict=True) if count])
+
+    def log_prob(self, rows: Tensor) -> Tensor:
+        return torch.stack([fit.log_prob(rows) for fit in self.fits]).logsumexp(0) - math.log(len(self.fits))
