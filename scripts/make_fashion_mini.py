@@ -23,7 +23,7 @@ def main() -> None:
     parts = read_folder(arguments.folder, None)
     with zipfile.ZipFile(arguments.out, "w") as archive:
         for split, count in PER_CLASS.items():
-            x, y = parts[split].values, np.asarray(parts[split].labels)
+            x, y = np.asarray(parts[split].values), np.asarray(parts[split].labels)
             rows = np.sort(np.concatenate([np.flatnonzero(y == label)[:count] for label in range(10)]))
             for key, array in ((f"x_{split}", x[rows]), (f"y_{split}", y[rows])):
                 entry = zipfile.ZipInfo(f"{key}.npy")  # with a constant date, so that the bytes repeat

@@ -1,5 +1,6 @@
 import gzip
 import struct
+import warnings
 
 import numpy as np
 import pytest
@@ -65,7 +66,7 @@ def test_binary_arrays_have_two_levels_at_any_size(saved, dtype):
 
 
 @pytest.mark.parametrize(
-    "shape", [(9, 3, 8, 3), (9, 8, 8, 4), (32, 32, 3, 50), (28, 28, 500), (64, 48, 3), (9, 3072), (9, 2, 1, 8, 8)]
+    "shape", [(9, 3, 8, 3), (9, 8, 8, 4), (32, 32, 3, 50), (28, 28, 100), (64, 48, 3), (9, 3072), (9, 2, 1, 8, 8)]
 )
 def test_ambiguous_layouts_are_refused(saved, shape):
     with pytest.raises(ValueError, match=r"mine\.npy is shaped.*layout="):
@@ -77,6 +78,7 @@ def test_ambiguous_layouts_are_refused(saved, shape):
     [
         (GREY / 127.5 - 1, "Rescale"),
         (GREY / 100, "white="),
+        (GREY // 16 * 1.0, "white="),
         (GREY.astype(np.int32) * 16, "white="),
         (np.where(GREY == 7, np.nan, GREY), "NaN"),
         (GREY[:0], "one or more"),
@@ -112,6 +114,7 @@ def test_splits_must_agree(saved):
         torch.randn(30, 5).bfloat16(),
         torch.randn(30, 4, 6, 6, requires_grad=True),
         torch.arange(30 * 16).view(30, 4, 4),
+        torch.arange(3000).view(30, 100) % 13,
     ],
 )
 def test_other_tensors_are_kept_and_split_like_images(x):
@@ -239,11 +242,50 @@ def test_one_file_for_each_class(tmp_path):
         load(tmp_path)
 
 
-def test_one_file_for_each_image_is_not_taken_for_classes(tmp_path):
+def test_classes_must_share_a_scale(tmp_path):
+    for cat, dog, message in ((GREY / 255, GREY / 1, "0..1"), (GREY, GREY.astype(np.uint16) * 16, "uint8")):
+        np.save(tmp_path / "cat", cat)
+        np.save(tmp_path / "dog", dog)
+        with pytest.raises(ValueError, match=rf"cat\.npy (lies in|holds) {message}"):
+            load(tmp_path)
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (8, 12), (64,), (1, 8, 8), (3, 8, 8), (8, 8, 3)])
+def test_one_file_for_each_image_is_not_taken_for_classes(tmp_path, shape):
     for index in range(4):
-        np.save(tmp_path / f"scan{index}", GREY[index])
+        np.save(tmp_path / f"scan{index}", np.resize(GREY[index], shape))
     with pytest.raises(ValueError, match="looks like one image"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("names", ["k49-train-imgs k49-train-labels k49-test-imgs", "x_train y_train x_eval mean"])
+def test_named_files_with_a_prefix_or_a_stranger(tmp_path, names):
+    for name, array in zip(names.split(), (GREY[:15], LABELS[:15], GREY[15:], GREY[0]), strict=False):
+        np.save(tmp_path / name, array)
+    data = load(tmp_path)
+    assert same(data.test.images, GREY[15:, None]) and len(data.train.labels) == 14
+
+
+@pytest.mark.parametrize("key", ["split", "train_idx", "is_test"])
+def test_a_given_division_is_not_ignored(saved, key):
+    with pytest.raises(ValueError, match=rf"\[{key}\] seems to divide"):
+        load(saved(x=GREY, y=LABELS, **{key: LABELS % 2}))
+
+
+def test_arrays_saved_one_after_another_are_refused(tmp_path):
+    with (tmp_path / "mine.npy").open("wb") as file:
+        np.save(file, GREY)
+        np.save(file, GREY)
+    with pytest.raises(ValueError, match="one plain array"):
+        load(tmp_path / "mine.npy")
+
+
+def test_copies_across_splits_are_pointed_out(saved):
+    x = RNG.integers(256, size=(30, 16, 16), dtype=np.uint8)
+    with pytest.warns(UserWarning, match="50% of the test images are also training images"):
+        load(saved(x_train=x[:20], x_valid=x[25:], x_test=x[15:25]))
+    with warnings.catch_warnings(action="error"):
+        load(x)
 
 
 def test_new_arrays_are_read_like_the_training_data():
@@ -251,6 +293,7 @@ def test_new_arrays_are_read_like_the_training_data():
     assert load_unsplit(np.full((1, 8, 8), 273, np.uint16), like=scans).images.unique().tolist() == [17]
     for array in (GREY, GREY / 255):
         assert same(load_unsplit(array, like=scans).images, GREY[:, None])
+    assert same(load_unsplit(GREY // 16 * 1.0, like=load(GREY).preprocessing).images, GREY[:, None] // 16)
     assert same(load_unsplit(GREY % 2, like=load(GREY).binarize().preprocessing).images, GREY[:, None] % 2)
     dim = load(GREY / 100, white=2.55).preprocessing
     assert same(load_unsplit(GREY // 4 / 100, like=dim).images, GREY[:, None] // 4)

@@ -137,8 +137,10 @@ def test_an_inverted_deep_tiff_is_refused(tmp_path):
 
 
 def test_too_much_memory_is_refused_at_once(tmp_path):
-    with pytest.raises(ValueError, match="smaller size"):
-        load(fill(tmp_path, "a.png"), 100_000)
+    fill(tmp_path, *(f"{index}.png" for index in range(90)))
+    for side in (10_000, 100_000):
+        with pytest.raises(ValueError, match="smaller size"):
+            load(tmp_path, side)
 
 
 def test_missing_and_empty_folders(tmp_path):
@@ -171,6 +173,9 @@ def test_other_files_are_passed_over(tmp_path):
         ("seg_train/seg_train/{}", "seg_test/seg_test/{}"),
         ("train/images/{}", "test/images/{}"),
         ("{}/train", "{}/Test"),
+        ("train/{}", "eval/{}"),
+        ("trainval/{}", "holdout/{}"),
+        ("busesTrain/{}", "busesTest/{}"),
     ],
 )
 def test_split_and_class_folders(tmp_path, train, test):
@@ -180,6 +185,28 @@ def test_split_and_class_folders(tmp_path, train, test):
     assert data.test.labels.tolist() == [1] and data.test.images.unique().tolist() == [40]
     for split in (data.train, data.valid):
         assert [10 * int(path.stem) + 10 for path in split.paths] == split.images[:, 0, 0, 0].tolist()
+
+
+def test_file_names_can_give_the_splits(tmp_path):
+    data = load(fill(tmp_path, "Test_0.png", "Train_0.png", "Train_1.png"))
+    assert [path.name for path in data.test.paths] == ["Test_0.png"] and data.classes is None
+
+
+def test_a_folder_called_images_is_no_class(tmp_path):
+    data = load(fill(tmp_path, "train/n1/images/a.png", "train/n2/images/a.png", "val/images/a.png"))
+    assert data.classes == ["n1", "n2"] and data.valid.labels is None
+
+
+def test_a_linked_folder_is_not_read_twice(tmp_path):
+    (fill(tmp_path, "train/a.png", "train/b.png") / "test").symlink_to(tmp_path / "train")
+    with pytest.raises(ValueError, match="are one folder"):
+        load(tmp_path)
+
+
+def test_a_broken_link_is_named(tmp_path):
+    (fill(tmp_path, "a.png") / "b.png").symlink_to(tmp_path / "gone")
+    with pytest.raises(ValueError, match=r"b\.png: a broken link"):
+        load(tmp_path)
 
 
 def test_class_names(tmp_path):
@@ -196,7 +223,11 @@ def test_class_names(tmp_path):
         ("cat/a.png dog/a.png stray.png", r"stray\.png lies beside"),
         ("train/a.png test/a.png stray.png", r"stray\.png lies outside"),
         ("train/a.png test/a.png extra/stray.png", r"stray\.png lies outside"),
-        ("train/a.png test/a.png train_masks/a.png", "several folders for one split"),
+        ("train/a.png test/a.png train_masks/a.png", "several folders or files for one split"),
+        ("trainA/a.png trainB/a.png testA/a.png testB/a.png", "several folders or files for one split"),
+        ("train/cat/a.png train/dog/a.png unseen/cat/a.png", '"train" does not look like a class'),
+        ("cat/a.png dog/a.png test/a.png", '"test" does not look like a class'),
+        ("images/a.png masks/a.png", '"images" does not look like a class'),
         ("val/a.png test/a.png", "Add a train split"),
     ],
 )

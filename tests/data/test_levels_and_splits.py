@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from scipy import stats
+from torch._subclasses import FakeTensorMode
 from torch.utils.data import DataLoader
 
 import lvm.data
@@ -57,6 +58,7 @@ def test_converters_refuse_what_is_not_an_intensity(convert, value):
         convert(torch.tensor([0.5, value]))
 
 
+@pytest.mark.filterwarnings("ignore:.*also training images")
 @pytest.mark.parametrize("kind", ["function", "train", "fixed"])
 def test_binary_pixels_follow_the_grey_levels(kind):
     grey = RAMP.expand(2000, -1, -1, -1)
@@ -160,12 +162,33 @@ def test_fingerprint_follows_content_not_place(tmp_path):
 def test_lazy_splits_equal_eager_ones(monkeypatch):
     x = random_images()
     eager = load(x).quantize(16).binarize()
-    monkeypatch.setattr(lazy, "EAGER_VALUES", 10)
+    monkeypatch.setattr(lazy, "EAGER_BYTES", 10)
     data = pickle.loads(pickle.dumps(load(x).quantize(16).binarize()))  # as a DataLoader's spawned workers get it
     for split, expected in ((data.train, eager.train), (data.test, eager.test)):
         assert isinstance(split.images, LazyImages) and split.fingerprint == expected.fingerprint
         for index in (-1, slice(None), slice(0, 0), [3, 1], torch.tensor(2), (slice(1, 4), 0, 2), (1, 0)):
             assert torch.equal(split.images[index], expected.images[index])
+
+
+@pytest.mark.parametrize("device", ["cuda", "meta"])
+def test_a_split_on_a_device_gives_its_batches_there(device):
+    data = load(random_images(), labels=torch.arange(50) % 3).binarize()
+    with FakeTensorMode(allow_non_fake_inputs=True):  # which would refuse a stray CPU tensor, or a read of a value
+        for split in (data.train.to(device), data.test.to(device)):
+            for rows in (torch.arange(4), torch.arange(4, device=device)):
+                x, y = split.batch(rows)
+                assert x.device.type == y.device.type == split.device.type == device
+                assert (x.shape, x.dtype, y.shape) == ((4, 1, 5, 7), torch.uint8, (4,))
+    assert data.train.device.type == "cpu"
+
+
+def test_only_splits_that_fit_are_moved(monkeypatch):
+    monkeypatch.setattr(lazy, "EAGER_BYTES", 500)
+    data = load(random_images())
+    assert data.train.to("meta") is data.train and isinstance(data.test.images, LazyImages)
+    assert (data.train.nbytes, data.test.nbytes) == (None, 5 * 35)
+    moved = data.test.to("cpu")
+    assert torch.equal(moved.images, data.test.images[:]) and moved.fingerprint == data.test.fingerprint
 
 
 def test_preprocessing_is_json():

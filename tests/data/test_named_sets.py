@@ -25,6 +25,11 @@ def test_fashion_mini():
     assert data.train.mean().mean() / 255 == pytest.approx(0.286, abs=0.003)  # the mean of all of Fashion-MNIST
 
 
+def test_fingerprints_do_not_move():
+    data = load().binarize()  # a change here would stop every user's runs from resuming
+    assert (data.train.fingerprint[:3], data.test.fingerprint[:3]) == ("902", "e21")
+
+
 def test_a_name_that_is_also_a_local_path_is_pointed_out(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "fashion-mini").mkdir()

@@ -1,54 +1,33 @@
 """Image files as upright 8-bit pixels."""
 
 import struct
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from lvm.data.pixels import Target, allocate, conform, to_bytes
+from lvm.data.pixels import MAX_PIXELS, to_bytes
 
-MAX_PIXELS = 120_000_000
-"""The most pixels that one file may have."""
-
-_ORIENTATION = 0x0112
 _GREY_MODES = ("1", "L", "LA", "I", "F")
 
 
-class _Header(NamedTuple):
-    size: tuple[int, int]
-    colour: bool
-    peak: float | None
-    """The largest value, if the file has more than 8 bits."""
+def inspect(path: Path) -> tuple[bool, float | None]:
+    """Return whether a file has colour, and its largest value if it has over 8 bits. Most need no decoding for it."""
+    with _opened(path) as image:
+        deep = _is_deep(image)
+        if not deep and image.mode not in ("P", "PA"):
+            return image.mode not in _GREY_MODES, None
+    values, _ = _decode(path)
+    return values.shape[2] == 3, float(values.max()) if deep else None
 
 
-def decode_all(paths: list[Path], target: Target) -> tuple[Tensor, float | None]:
-    """Return the images shaped (N, C, H, W), and the value that was scaled to 255 in those with over 8 bits."""
-    from tqdm.auto import tqdm
-
-    headers: list[_Header] = []
-    for path in paths:
-        headers.append(_inspect(path))
-        if not target.size and headers[-1].size != headers[0].size:
-            raise ValueError(
-                f"The images have mixed sizes (height, width): {paths[0]} is {headers[0].size}, but {path} is "
-                f"{headers[-1].size}. Pass size=(height, width) to crop and resize them all."
-            )
-    peak, brightest = max((header.peak or 0, path) for header, path in zip(headers, paths, strict=True))
-    white = target.white_for(peak, any(header.peak is not None for header in headers), brightest)
-    channels = target.channels or (3 if any(header.colour for header in headers) else 1)
-    images = allocate((len(paths), channels, *(target.size or headers[0].size)), paths[0].parent)
-    for index, path in enumerate(tqdm(paths, "Reading images", delay=2, leave=False, disable=None)):
-        values, alpha = _decode(path)
-        pixels = to_bytes(values, white)
-        pixels = pixels if alpha is None else _flatten(pixels, alpha)
-        images[index] = conform(torch.from_numpy(pixels).permute(2, 0, 1)[None], images.shape[1:])[0]
-    return images, white
+def decode(path: Path, white: float | None) -> np.ndarray:
+    """Return the picture as uint8 shaped (1 or 3, H, W)."""
+    values, alpha = _decode(path)
+    pixels = to_bytes(values, white)
+    return (pixels if alpha is None else _flatten(pixels, alpha)).transpose(2, 0, 1)
 
 
 def _flatten(pixels: np.ndarray, alpha: np.ndarray) -> np.ndarray:
@@ -62,11 +41,8 @@ def _opened(path: Path) -> Iterator[Any]:
     from PIL import Image
 
     try:
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            path.open("rb") as file,  # given a name, Pillow maps a raw TIFF into memory and scrambles a rotated one
-            Image.open(file) as image,
-        ):
+        # Given a name rather than a file, Pillow maps a raw TIFF into memory and scrambles a rotated one.
+        with path.open("rb") as file, Image.open(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if image.format == "TIFF":
@@ -97,17 +73,6 @@ def _packing(image: Any) -> str:
 
 def _is_deep(image: Any) -> bool:
     return image.mode[0] in "IF" or _packing(image)[-4:] in (";16B", ";16L", ";16N")
-
-
-def _inspect(path: Path) -> _Header:
-    """Return what must be known of all files before any is converted. Most need not be decoded for it."""
-    with _opened(path) as image:
-        deep = _is_deep(image)
-        if not deep and image.mode not in ("P", "PA") and image.format != "TIFF":
-            turned = image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
-            return _Header(image.size if turned else image.size[::-1], image.mode not in _GREY_MODES, None)
-    values, _ = _decode(path)
-    return _Header((values.shape[0], values.shape[1]), values.shape[2] == 3, float(values.max()) if deep else None)
 
 
 def _upright(image: Any) -> Any:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from lvm.data import arrays, sprites
-from lvm.data.decoding import decode_all
+from lvm.data.collecting import collect
 from lvm.data.files import IDX_NAME, read_idx, read_npy, read_npz
-from lvm.data.folders import IMAGE_SUFFIX, read_folder
+from lvm.data.folders import IMAGE_NAME, read_folder
+from lvm.data.lazy import from_array
 from lvm.data.named import CLASSES, TORCHVISION, read_named
 from lvm.data.naming import Part, number_labels
 from lvm.data.pixels import Target, as_size
@@ -47,7 +48,10 @@ def load(
         Split(train: 5400 examples, shape=(1, 28, 28), levels=2)
     """
     source = name_or_path if labels is None else (name_or_path, labels)
-    return complete(_splits(source, _target(size, white, layout, None)))
+    data = complete(_splits(source, _target(size, white, layout, None)))
+    if data.preprocessing["source"] not in NAMES:
+        _point_out_copies(data)
+    return data
 
 
 def load_unsplit(
@@ -70,6 +74,25 @@ def load_unsplit(
     for levels in like["quantization"]:
         split = split.quantize(levels)
     return split.binarize() if like["levels"] == 2 else split
+
+
+def _point_out_copies(data: Data) -> None:
+    """Warn if over 2% of a held-out split is in the training split too. Tiny or binary images repeat by nature."""
+    train = data.train.images
+    if not isinstance(train, Tensor) or train.ndim != 4 or data.levels != 256 or train[0].numel() < 256:
+        return
+    seen = {hash(image.tobytes()) for image in train.numpy()}
+    for split in (data.test, data.valid):
+        sample = split.subset(10_000)
+        copies = [row for row, image in enumerate(sample.images[:].numpy()) if hash(image.tobytes()) in seen]
+        if len(copies) > len(sample) / 50:
+            example = f", such as {sample.paths[copies[0]]}," if sample.paths else ""
+            warnings.warn(
+                f"{len(copies) / len(sample):.0%} of the {split.name} images{example} are also training images, so "
+                f"their scores will be too good. Remove the copies from {data.preprocessing['source']}.",
+                stacklevel=3,
+            )
+            return
 
 
 def _target(size: Size, white: float | None, layout: str | None, like: dict[str, Any] | None) -> Target:
@@ -159,7 +182,7 @@ def _read_path(path: Path, target: Target) -> dict[str, Part]:
         return read_npz(path)
     if suffix == ".npy" or IDX_NAME.fullmatch(path.name):
         return {"unsplit": Part(str(path), read_npy(path) if suffix == ".npy" else read_idx(path))}
-    if IMAGE_SUFFIX.fullmatch(suffix):
+    if IMAGE_NAME.fullmatch(path.name):
         return {"unsplit": Part(str(path), [path], paths=[path])}
     raise ValueError(f"{path} is not an .npy, .npz, IDX or image file. Unpack an archive, or save the data as .npz.")
 
@@ -174,8 +197,10 @@ def _decoded(parts: dict[str, Part], target: Target) -> arrays.Converted:
     """Decode the image files of all parts together, so that they share their channels and their scaling."""
     if target.like and (len(target.like["shape"]) != 3 or target.like["levels"] is None):
         raise ValueError("These are image files, but like= describes data that is not pixels. Give an array.")
-    images, white = decode_all([path for part in parts.values() for path in part.values], target)
-    binary = images.max() <= 1 and target.keeps_binary
-    pieces = images.split([len(part.values) for part in parts.values()])
-    decoded = {split: part._replace(values=piece) for (split, part), piece in zip(parts.items(), pieces, strict=True)}
-    return decoded, 2 if binary else 256, white
+    paths = [path for part in parts.values() for path in part.values]
+    images, notes = collect(Path(next(iter(parts.values())).name), paths, target)
+    decoded, start = {}, 0
+    for split, part in parts.items():
+        decoded[split] = part._replace(values=from_array(images, start, len(part.values)))
+        start += len(part.values)
+    return decoded, 2 if notes["top"] <= 1 and target.keeps_binary else 256, notes["white"]

@@ -44,8 +44,9 @@ def _download(name: str, split: str, root: Path) -> Part:
 
     train = split == "train"
     if name == "omniglot":  # torchvision lists it in the file system's order, on which splits must not depend
-        paths = sorted(Path(datasets.Omniglot(root, background=train, download=True).target_folder).glob("*/*/*.png"))
-        return Part(name, paths, np.array(["/".join(path.parts[-3:-1]) for path in paths]), paths)
+        folder = Path(datasets.Omniglot(root, background=train, download=True).target_folder)
+        paths = sorted(folder.glob("*/*/*.png"))
+        return Part(str(folder.parent), paths, np.array(["/".join(path.parts[-3:-1]) for path in paths]), paths)
     which = {"split": split} if name == "svhn" else {"train": train}
     dataset = getattr(datasets, TORCHVISION[name])(root, download=True, **which)
     labels = dataset.labels if name == "svhn" else dataset.targets

@@ -9,9 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_SPLIT = r"(?P<train>train(?:ing)?)|(?P<valid>val(?:id(?:ation)?)?|dev)|(?P<test>test(?:ing)?|t10k)"
-_ROLE = r"(?P<x>x|images?|imgs?|data|features|inputs)|(?P<y>y|labels?|targets?)"
+_SPLIT = (
+    r"(?P<train>train(?:ing|val)?)|(?P<valid>val(?:id(?:ation)?)?|dev)"
+    r"|(?P<test>test(?:ing)?|t10k|eval(?:uation)?|h[eo]ldout)"
+)
+_ROLE = r"(?P<x>x|images?|imgs?|data|features|inputs)|(?P<y>y|labels?|lbls?|targets?)"
 _FILLER = {"", "set", "split", "dataset"}
+_NUMBER = re.compile(r"(\d+)")
 
 
 class Part(NamedTuple):
@@ -25,6 +29,8 @@ class Part(NamedTuple):
     factors: Tensor | None = None
     usual_layout: str | None = None
     """What the source's convention says where channels could be first or last."""
+    counts: list[int] | None = None
+    """How many examples in a row each label stands for, if not one."""
 
 
 def parse(name: str) -> tuple[str, str] | None:
@@ -43,10 +49,10 @@ def parse(name: str) -> tuple[str, str] | None:
     return str(split.lastgroup) if split else "unsplit", str(role.lastgroup) if role else "x"
 
 
-def split_named(folder: str) -> str | None:
-    """Return the split that one word of a folder's name stands for, as in ``Train``, ``seg_test`` or ``val2017``."""
-    words = re.findall(r"[a-z]+", folder.casefold())
-    matches = (re.fullmatch(f"(?:{_SPLIT})(?:set|data|images)?", word) for word in words)
+def split_named(name: str) -> str | None:
+    """Return the split that one word of a name stands for, as in ``Train``, ``seg_test``, ``val2017`` or ``testA``."""
+    words = re.findall(r"[a-z]+", name.casefold()) + re.findall(r"[A-Z]?[a-z]+", name)
+    matches = (re.fullmatch(f"(?:{_SPLIT})(?:set|data|images)?", word.lower()) for word in words)
     found = {match.lastgroup for match in matches if match}
     return found.pop() if len(found) == 1 else None
 
@@ -58,7 +64,9 @@ def fold(name: str) -> str:
 
 def natural(name: str) -> list[Any]:
     """Return a sort key that ignores case and puts 2 before 10."""
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", fold(name)))]
+    pieces = _NUMBER.split(fold(name))
+    pieces[1::2] = map(int, pieces[1::2])
+    return pieces
 
 
 def number_labels(parts: dict[str, Part], known: list[str] | None = None) -> tuple[dict[str, Tensor], list[str] | None]:
@@ -86,7 +94,7 @@ def number_labels(parts: dict[str, Part], known: list[str] | None = None) -> tup
         if numbers.setdefault(key(name), len(known)) == len(known):
             known.append(name)
     return {
-        split: torch.tensor([numbers[key(name)] for name in spelled[split]])[inverse]
+        split: torch.tensor([numbers[key(name)] for name in spelled[split]])[inverse.repeat(parts[split].counts or 1)]
         for split, (_, inverse) in distinct.items()
     }, known or None
 
@@ -97,7 +105,7 @@ def _spell(label: Any) -> str:
 
 def _checked(part: Part) -> np.ndarray:
     labels = np.atleast_1d(np.asarray(part.labels))
-    if len(labels) != len(part.values):
+    if len(labels) != len(part.counts or part.values):
         raise ValueError(f"{part.name} has {len(part.values)} examples but {len(labels)} labels. Give one for each.")
     if labels.dtype.kind == "O" and all(isinstance(label, str) for label in labels):
         labels = labels.astype(str)

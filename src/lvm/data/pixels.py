@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-MAX_BYTES = 2**33
-"""The most memory that one set of decoded or resized images may take."""
+MAX_PIXELS = 120_000_000
+"""The most pixels that one image may have."""
 
 
 class Target(NamedTuple):
@@ -50,17 +50,9 @@ def as_size(size: Any) -> tuple[int, int]:
     pair = tuple(size) if isinstance(size, tuple | list) else (size, size)
     if len(pair) != 2 or not all(isinstance(side, Integral) and int(side) > 0 for side in pair):
         raise ValueError(f"size must be a positive integer or a pair (height, width), got {size!r}.")
+    if pair[0] * pair[1] > MAX_PIXELS:
+        raise ValueError(f"size must be at most {MAX_PIXELS:,} pixels, got {size!r}. Pass a smaller size.")
     return int(pair[0]), int(pair[1])
-
-
-def allocate(shape: tuple[int, ...], name: object) -> Tensor:
-    """Return room for uint8 images, unless they would take more than ``MAX_BYTES``."""
-    if (needed := torch.Size(shape).numel()) > MAX_BYTES:
-        raise ValueError(
-            f"{name}: {shape[0]} images of {shape[-2]}×{shape[-1]} would take {needed / 2**30:.0f} GiB, over the limit "
-            f"of {MAX_BYTES / 2**30:.0f} GiB. Pass a smaller size=(height, width)."
-        )
-    return torch.empty(shape, dtype=torch.uint8)
 
 
 def to_bytes(values: np.ndarray, white: float | None) -> np.ndarray:

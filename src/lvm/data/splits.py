@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lvm.data import fixed
-from lvm.data.lazy import EAGER_VALUES, Images, chunks, take, transform
+from lvm.data.lazy import Images, chunks, from_array, is_large, take, transform
 from lvm.data.levels import check_fewer, coarsen
+from lvm.data.mapped import Joined
+from lvm.data.parallel import progress
 
 _MEAN_EXAMPLES = 10_000
 
@@ -63,6 +65,27 @@ class Split(_Described, Dataset):
     def __repr__(self) -> str:
         return f"Split({self.name}: {len(self)} examples, shape={self.shape}, levels={self.levels})"
 
+    @property
+    def device(self) -> torch.device:
+        """Where the batches are."""
+        return self._stored.device
+
+    @property
+    def nbytes(self) -> int | None:
+        """The memory that ``to`` would take on a device, or None for a split that is too large to be moved."""
+        size = self._stored.nbytes
+        return None if is_large(size) else size + (0 if self.labels is None else self.labels.nbytes)
+
+    def to(self, device: torch.device | str) -> "Split":
+        """Return the split with its examples and labels on a device, where ``batch`` then slices and binarises.
+
+        A split of over 256 MiB is returned as it is, and its batches stay on the CPU.
+        """
+        if self.nbytes is None:
+            return self
+        labels = None if self.labels is None else self.labels.to(device)
+        return replace(self, _stored=self._stored[:].to(device), labels=labels)
+
     def batch(self, indices: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return examples and labels. A binarised training split draws anew, from torch's global generator."""
         x = self._stored[indices]
@@ -82,10 +105,12 @@ class Split(_Described, Dataset):
         digest = hashlib.sha256(repr((tuple(images.shape), images.dtype, self.levels, self._grey_levels)).encode())
         if self.preprocessing["source"] == "sprites":  # the factors decide the images, and a few show the renderer
             images = images[:: len(self) // 64 + 1]
-        for chunk in chunks(images.shape):
-            digest.update(images[chunk].contiguous().numpy().data)
+        with progress("Fingerprinting", len(images)) as bar:
+            for chunk in chunks(images.shape):
+                digest.update((values := images[chunk].cpu().contiguous()).numpy().data)
+                bar.update(len(values))
         for extra in (self.labels, self.factors):
-            digest.update(b"none" if extra is None else extra.contiguous().numpy().data)
+            digest.update(b"none" if extra is None else extra.cpu().contiguous().numpy().data)
         return digest.hexdigest()
 
     def subset(self, n: int | None) -> "Split":
@@ -98,7 +123,7 @@ class Split(_Described, Dataset):
 
     def select(self, rows: Tensor) -> "Split":
         """Return the split of the examples at these indices, or where this boolean mask is true."""
-        rows = torch.arange(len(self))[rows]
+        rows = torch.arange(len(self))[rows.cpu() if isinstance(rows, Tensor) else rows]
         return replace(
             self,
             _stored=take(self._stored, rows),
@@ -109,10 +134,10 @@ class Split(_Described, Dataset):
 
     def mean(self) -> Tensor:
         """Return the mean example in the split's levels, from a fixed 10,000 examples if the split is huge."""
-        images = (self if self._stored.shape.numel() <= EAGER_VALUES else self.subset(_MEAN_EXAMPLES))._stored
+        images = (self.subset(_MEAN_EXAMPLES) if is_large(self._stored.nbytes) else self)._stored
         total = torch.zeros(self.shape, dtype=torch.float64)
         for chunk in chunks(images.shape):
-            total += images[chunk].sum(0, dtype=torch.float64)
+            total += images[chunk].cpu().sum(0, dtype=torch.float64)
         return (total / len(images) / ((self._grey_levels or 2) - 1)).to(torch.get_default_dtype())
 
     def binarize(self) -> "Split":
@@ -176,8 +201,9 @@ def join(splits: list[Split]) -> Split:
     if len(splits) == 1:
         return splits[0]
     labels = [split.labels for split in splits if split.labels is not None]
+    joined = Joined({str(index): split.images for index, split in enumerate(splits)})
     return Split(
-        torch.cat([split.images[:] for split in splits]),
+        from_array(joined, 0, len(joined)),
         torch.cat(labels) if len(labels) == len(splits) else None,
         splits[0].preprocessing,
         paths=[path for split in splits for path in split.paths or ()] or None,

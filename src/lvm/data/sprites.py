@@ -64,7 +64,7 @@ def render(factors: Any, size: int | tuple[int, int] = 64) -> Tensor:
 def grid(size: int | tuple[int, int] = 64) -> tuple[LazyImages, Tensor]:
     """Return all 737,280 sprites and their factors, in the order of the dSprites file."""
     factors = torch.from_numpy(np.indices(FACTOR_SIZES).reshape(5, -1).T.copy())
-    return LazyImages((prod(FACTOR_SIZES), 1, *as_size(size)), partial(_render_rows, size)), factors
+    return LazyImages(prod(FACTOR_SIZES), partial(_render_rows, size)), factors
 
 
 def _render_rows(size: int | tuple[int, int], rows: Tensor) -> Tensor:
