@@ -7,7 +7,7 @@ from torch.distributions import Normal
 from torch.utils._python_dispatch import TorchDispatchMode
 from training.toys import Denoise, Location, X, poison, train
 
-from lvm.training import Stepper, stepper
+from lvm.training import Stepper, options, stepper
 from lvm.training.files import read_state
 
 
@@ -18,7 +18,7 @@ def guard(request, monkeypatch):
 
 
 def stepper_of(objective):
-    return Stepper(objective, stepper.make_optimizer(objective, None, None), torch.device("cpu"), 1.0, 0.9)
+    return Stepper(objective, options.make_optimizer(objective, None, None), torch.device("cpu"), 1.0, 0.9)
 
 
 @pytest.mark.parametrize("bad_step", [0, 2])
@@ -33,8 +33,9 @@ def test_a_non_finite_step_leaves_no_trace(guard, fault, bad_step):
                 steps.descend(fault(x))
             torch.manual_seed(step)
             steps.descend(x)
+        steps.read_back()
         assert steps.skipped == skip
-        return objective.state_dict(), steps.optimizer.state_dict()["state"], steps.average.values, steps.means.read("")
+        return objective.state_dict(), steps.optimizer.state_dict()["state"], steps.average.values, steps.means.pool()
 
     torch.testing.assert_close(state_after(skip=True), state_after(skip=False), rtol=0, atol=0)
 
@@ -56,6 +57,7 @@ def test_reassigned_buffers_and_frozen_parameters_go_back_and_a_mask_is_no_fault
     steps = stepper_of(objective)
     for value in (0.0, math.nan, 1000.0, 0.0):  # at 1000 only the buffer overflows
         steps.descend(torch.full((1, 1), value))
+    steps.read_back()
     assert (objective.sums, objective.codes, steps.skipped) == (2, 2, 2)
 
 

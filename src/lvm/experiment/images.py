@@ -2,24 +2,28 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from lvm import plot
+from lvm import plot, ranks
 from lvm.batching import Batch, Examples, for_model
 from lvm.data import Data, load
-from lvm.evaluation import independent_pixels, latent_usage, log_likelihood
+from lvm.evaluation import LogLikelihood, independent_pixels, latent_usage, log_likelihood
 from lvm.experiment.settings import Settings
 from lvm.models import VAE, TopDownVAE
 from lvm.protocols import takes_context
 from lvm.runtime import device_of, seeded
-from lvm.training import LatentMonitor, Run, fit, load_weights, pick_device, read_config, write_json
+from lvm.training import LatentMonitor, Run, TensorBoard, fit, load_weights, pick_device, read_config, write_json
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_FOR_FIT = ("epochs", "batch_size", "lr", "average", "seed", "accumulate", "bf16", "compile", "cuda_graphs")
 
 
 class Experiment:
@@ -39,8 +43,17 @@ class Experiment:
         self.runs: list[Run] = []
         try:
             self.device = pick_device(settings.device)
-            self.data = _with_levels(load(settings.data, settings.size), settings)
-        except (ValueError, OSError) as error:  # the cause is in the flags, so a traceback would only hide it
+            if settings.cuda_graphs and self.device.type != "cuda":
+                raise ValueError(f"--cuda-graphs needs a CUDA device, got {self.device}. Use --compile.")
+            self._mirrors = [TensorBoard()] if settings.tensorboard else []
+            ranks.join(self.device)
+            with ranks.taking_turns():
+                self.data = _with_levels(load(settings.data, settings.size), settings)
+        except (
+            ValueError,
+            OSError,
+            ImportError,
+        ) as error:  # the cause is in the flags, so a traceback would only hide it
             raise SystemExit(f"error: {error}") from error
         self.valid, self.test = self.data.valid.subset(settings.valid_size), self.data.test.subset(settings.eval_size)
         print(f"{settings.data}: {len(self.data.train):,} training examples shaped {self.data.shape}, {self.form}")
@@ -58,9 +71,16 @@ class Experiment:
         return len(self.data.classes) if self.data.classes and self.data.test.labels is not None else None
 
     def path(self, name: str) -> Path:
-        """Return the path of a file in the run folder, once `fit` has made it."""
+        """Return the path of a file in the run folder, once `fit` has made it.
+
+        Under torchrun, the processes after the first get a folder that is thrown away, so that only one writes.
+        """
         assert self.run.folder is not None
-        return self.run.folder / name
+        return (self.run.folder if ranks.index() == 0 else Path(self._scratch.name)) / name
+
+    @cached_property
+    def _scratch(self) -> TemporaryDirectory[str]:
+        return TemporaryDirectory(prefix="lvm-")
 
     def build(self, make_model: Callable[..., Model], **arguments: Any) -> Model:
         """Return ``make_model(**arguments)`` from the seed, and record the arguments for `restore`."""
@@ -80,7 +100,7 @@ class Experiment:
             options: for `lvm.fit`. They override the flags.
         """
         flags = self.settings
-        defaults = {name: getattr(flags, name) for name in ("epochs", "batch_size", "lr", "average", "seed")} | {
+        defaults = {name: getattr(flags, name) for name in _FOR_FIT} | {
             "out": self.path(stage) if stage else flags.out or f"runs/{self.name}-{{id}}",
             "steps": flags.default_steps if flags.epochs is None and flags.steps is None else flags.steps,
             "device": self.device,
@@ -91,7 +111,9 @@ class Experiment:
         model = objective.get_submodule("model")
         if _has_random_latents(model):  # every pair of examples costs a hierarchy a pass of its networks
             defaults["callbacks"] = [LatentMonitor(self.valid.subset(100 if type(model) is VAE else 32))]
-        self.runs.append(fit(objective, *(data or (self.data.train, self.valid)), **defaults | options))
+        options = defaults | options
+        options["callbacks"] = [*options.get("callbacks", ()), *self._mirrors]
+        self.runs.append(fit(objective, *(data or (self.data.train, self.valid)), **options))
         self.run = self.runs[0]
         return self.runs[-1]
 
@@ -119,8 +141,18 @@ class Experiment:
         print(f"Pictures, weights and results are in {self.path('')}{os.sep}")
         return result | extra
 
+    def log_likelihood(self, model: nn.Module) -> LogLikelihood:
+        """Score the test data as the flags say. Under torchrun each process scores a part, and all get the whole."""
+        samples, seed = self.settings.eval_samples, self.settings.seed
+        if ranks.count() == 1 or len(self.test) < ranks.count():
+            return log_likelihood(model, self.test, samples, seed)
+        rows = torch.arange(len(self.test))[ranks.share(len(self.test))]
+        part = log_likelihood(model, self.test.select(rows), samples, seed * ranks.count() + ranks.index())
+        sizes = None if part.effective_sample_size is None else _joined(part.effective_sample_size)
+        return replace(part, values=_joined(part.values), effective_sample_size=sizes)
+
     def _score(self, model: nn.Module) -> dict[str, Any]:
-        score = log_likelihood(model, self.test, self.settings.eval_samples, self.settings.seed)
+        score = self.log_likelihood(model)
         print(f"Test, {self.form}: {score}")
         result = {"nll": score.nll, "nll_stderr": score.stderr, "bits_per_dim": score.bits_per_dim}
         entries: dict[str, Any] = result | {"method": score.method}
@@ -147,6 +179,11 @@ class Experiment:
     def _rows(self) -> Tensor:
         """Return labels for a row of 8 samples of each class, up to 20 classes."""
         return torch.arange(min(self.classes or 1, 20)).repeat_interleave(8)
+
+
+def _joined(part: Tensor) -> Tensor:
+    """Return the vectors of all processes, one after another."""
+    return torch.cat([part.new_tensor(values) for values in ranks.gathered(part.tolist())])
 
 
 def _has_random_latents(model: nn.Module) -> bool:

@@ -1,10 +1,14 @@
 """The flags of the examples."""
 
+import os
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, TypeVar
+
+from lvm import ranks
 
 
 @dataclass
@@ -29,6 +33,7 @@ class Settings:
     steps: int | None = None
     """Stop after so many updates."""
     batch_size: int = 100
+    """Examples in an update, over all processes."""
     lr: float = 2e-3
     """Adam's learning rate, which falls to 0 on a cosine."""
     average: float | None = None
@@ -36,6 +41,16 @@ class Settings:
     seed: int = 0
     device: str = "auto"
     """cpu, cuda, cuda:1 or mps. By default the fastest that there is."""
+    accumulate: int = 1
+    """Pass each batch in so many pieces, to save memory."""
+    bf16: bool = False
+    """Train the networks in bfloat16. Probabilities and all evaluation stay float32."""
+    compile: bool = False
+    """Train through torch.compile."""
+    cuda_graphs: bool = False
+    """Compile, and replay each step's passes as CUDA graphs."""
+    tensorboard: bool = False
+    """Also write the log for TensorBoard, inside the run folder."""
     valid_size: int | None = 1000
     """Validation examples that choose the best weights. None takes all."""
     eval_size: int | None = None
@@ -46,7 +61,7 @@ class Settings:
     """Resume from --out even though the data, the model or the settings have changed."""
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "steps", "batch_size", "valid_size", "eval_size", "eval_samples"):
+        for name in ("epochs", "steps", "batch_size", "accumulate", "valid_size", "eval_size", "eval_samples"):
             if (count := getattr(self, name)) is not None and count < 1:
                 raise ValueError(f"--{name.replace('_', '-')} must be at least 1, got {count}.")
 
@@ -55,10 +70,15 @@ Flags = TypeVar("Flags")
 
 
 def launch(main: Callable[[Flags], object], flags: type[Flags]) -> None:
-    """Fill a dataclass from the command line, and call ``main`` with it."""
+    """Fill a dataclass from the command line, and call ``main`` with it. Under torchrun, one process prints."""
     import tyro
 
     try:
-        main(tyro.cli(flags, description=sys.modules[main.__module__].__doc__))
+        with ExitStack() as stack:
+            if ranks.local_rank() is not None and int(os.environ["RANK"]) > 0:  # an error still shows, after the block
+                nowhere = stack.enter_context(Path(os.devnull).open("w", encoding="utf-8"))
+                stack.enter_context(redirect_stdout(nowhere))
+                stack.enter_context(redirect_stderr(nowhere))
+            main(tyro.cli(flags, description=sys.modules[main.__module__].__doc__))
     except KeyboardInterrupt:
         sys.exit(130)

@@ -2,9 +2,11 @@
 
 from lvm.training.collapse import LaggingInference, LatentMonitor
 from lvm.training.files import write_atomically, write_json
-from lvm.training.fitting import constant, cosine, fit, pick_device
+from lvm.training.fitting import fit
 from lvm.training.folder import Run, read_config, read_metrics
+from lvm.training.options import constant, cosine, pick_device
 from lvm.training.stepper import Stepper
+from lvm.training.tensorboard import TensorBoard
 from lvm.training.weights import load_weights, save_weights
 
 __all__ = [
@@ -12,6 +14,7 @@ __all__ = [
     "LatentMonitor",
     "Run",
     "Stepper",
+    "TensorBoard",
     "constant",
     "cosine",
     "fit",

@@ -41,24 +41,34 @@ def scratch_attributes(classes: list[type]) -> set[str]:
     These are the ones that it writes, if ``__init__`` starts them as None, 0, False or [], or never sets them and
     ``forward`` does not read them first. So the source alone decides how they start, and they hold no setting.
     """
+    starts_empty = _assigned_by_init(classes)
+    steps, seen = _steps_of("forward", classes), {"forward"}
+    written, written_first = set(), set()
+    for index, (step, name) in enumerate(steps):  # which grows by each method that is called
+        if step not in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+            continue
+        if step == "STORE_ATTR" or steps[index + 1][1] == "append":
+            written.add(name)
+        if name not in seen:
+            seen.add(name)
+            steps += _steps_of(name, classes)
+            if step == "STORE_ATTR":
+                written_first.add(name)
+    return {name for name in written if starts_empty.get(name, name in written_first)}
 
-    def steps_of(name: str) -> list[tuple[str, Any]]:
-        methods = [inspect.unwrap(method) for cls in classes if inspect.isfunction(method := vars(cls).get(name))]
-        return [step for method in methods if inspect.isfunction(method) for step in instructions(method.__code__)]
 
-    start = steps_of("__init__")
+def _assigned_by_init(classes: list[type]) -> dict[str, bool]:
+    """Return the attributes that ``__init__`` sets, and whether it only ever sets each to None, 0, False or []."""
+    steps = _steps_of("__init__", classes)
     empty: dict[str, bool] = {}
-    for (making, value), (_, owner), (step, name) in zip(start, start[1:], start[2:], strict=False):
-        if step == "STORE_ATTR":
+    for (making, value), (_, owner), (step, name) in zip(steps, steps[1:], steps[2:], strict=False):
+        if step == "STORE_ATTR":  # owner.name = value
             literal = making in ("LOAD_CONST", "LOAD_SMALL_INT", "BUILD_LIST") and value in (None, 0, "0.0")
             empty[name] = empty.get(name, True) and literal and owner == "self"
+    return empty
 
-    steps, first, written = steps_of("forward"), {"forward": ""}, set()
-    for index, (step, name) in enumerate(steps):  # which grows by each method that is called
-        if step in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
-            if name not in first:
-                first[name] = step
-                steps += steps_of(name)
-            if step == "STORE_ATTR" or steps[index + 1][1] == "append":
-                written.add(name)
-    return {name for name in written if empty.get(name, first[name] == "STORE_ATTR")}
+
+def _steps_of(name: str, classes: list[type]) -> list[tuple[str, Any]]:
+    """Return the steps of the methods of this name in all the classes."""
+    methods = [inspect.unwrap(vars(cls)[name]) for cls in classes if inspect.isfunction(vars(cls).get(name))]
+    return [step for method in methods if inspect.isfunction(method) for step in instructions(method.__code__)]

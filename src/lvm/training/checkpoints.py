@@ -28,17 +28,19 @@ def capture(trainer: "Trainer") -> dict[str, Any]:
         "objective": state_of(trainer.objective),
         "attributes": trainer.attributes.changed(),
         "optimizer": stepper.optimizer.state_dict(),
-        "average": stepper.average and {"values": stepper.average.values, "mass": stepper.average.mass},
-        "means": list(stepper.means.sums.items()),
-        "skipped": int(stepper.skipped),
-        "streak": int(stepper.streak),
+        "average": None if stepper.average is None else stepper.average.state(),
+        "means": stepper.means.sums,
+        "skipped": stepper.skipped,
+        "streak": stepper.streak,
         "best_row": run.best,
         "best": trainer.best_weights,
         "helpers": {name: helper.state_dict() for name, helper in _helpers(trainer).items()},
     }
 
 
-def restore(trainer: "Trainer", checkpoint: dict[str, Any], changed: Collection[str], kept: Collection[str]) -> None:
+def restore(
+    trainer: "Trainer", checkpoint: dict[str, Any], changed: Collection[str] = (), kept: Collection[str] = ()
+) -> None:
     """Put a new trainer where a checkpoint was.
 
     Args:
@@ -50,7 +52,8 @@ def restore(trainer: "Trainer", checkpoint: dict[str, Any], changed: Collection[
     load_state(trainer.objective, checkpoint["objective"] | new, "The checkpoint")
     trainer.attributes.load(checkpoint["attributes"], stepper.device)
     of_optimizer = [key for key in changed if key.partition(".")[0] == "optimizer"]
-    if not any(key == "optimizer" or key.endswith(".params") for key in of_optimizer):
+    another_optimizer = any(key == "optimizer" or key.endswith(".params") for key in of_optimizer)
+    if not another_optimizer:
         _load_optimizer(stepper.optimizer, checkpoint["optimizer"], keep_settings=bool(of_optimizer))
     if stepper.average is not None:
         stepper.average.load(checkpoint["average"])
@@ -58,14 +61,15 @@ def restore(trainer: "Trainer", checkpoint: dict[str, Any], changed: Collection[
         if name in checkpoint["helpers"]:
             helper.load_state_dict(checkpoint["helpers"][name])
 
-    stepper.means.sums = dict(checkpoint["means"])
+    stepper.means.sums = checkpoint["means"]
     stepper.skipped, stepper.streak = checkpoint["skipped"], checkpoint["streak"]
     run.steps, run.train_seconds = checkpoint["step"], checkpoint["train_seconds"]
     trainer.epoch, trainer.position = checkpoint["epoch"], checkpoint["position"]
     trainer.logged, trainer.lr = checkpoint["logged"], checkpoint["lr"]
     run.best, trainer.best_weights = checkpoint["best_row"], checkpoint["best"]
     if trainer.best_weights is not None:
-        trainer.best_weights |= {name.removeprefix("model."): new[name] for name in new if name.startswith("model.")}
+        of_model = [name for name in new if name.startswith("model.")]
+        trainer.best_weights |= {name.removeprefix("model."): new[name] for name in of_model}
     trainer.plan()
     run.stopping = trainer.total == checkpoint["stopped_short_of"]
 

@@ -62,8 +62,8 @@ class Description:
         else:
             fields = _fields(value)
             methods = vars(type(value)).keys() - fields.keys() - {"get"}
-            if named & fields.keys() and not named & methods and not callable(value):
-                # A function that reads args.beta does not depend on args.epochs.
+            may_run_code = callable(value) or named & methods
+            if named & fields.keys() and not may_run_code:  # reading args.beta does not depend on args.epochs
                 fields = {name: item for name, item in fields.items() if name in named}
             else:
                 self._object(key, value)
@@ -79,7 +79,8 @@ class Description:
         if isinstance(value, FunctionType):
             return self._function(key, value)
         if type(value) not in (dict, list, tuple):
-            self.entries[key] = (value if isinstance(value, type) or inspect.isroutine(value) else type(value)).__name__
+            has_name = isinstance(value, type) or inspect.isroutine(value)
+            self.entries[key] = value.__name__ if has_name else type(value).__name__
             self._classes(key, type(value))
         if isinstance(value, nn.Module):
             self._tensors(key, value)
@@ -106,8 +107,9 @@ class Description:
                     member = member.fget
                 elif isinstance(member, staticmethod | classmethod):
                     member = member.__func__
-                written = inspect.isfunction(member) and (has_file(member) or not dataclasses.is_dataclass(cls))
-                if written or not name.startswith("_"):
+                is_method = inspect.isfunction(member)
+                generated = is_method and dataclasses.is_dataclass(cls) and not has_file(member)
+                if not name.startswith("_") or (is_method and not generated):
                     self._add(f"{key}:{cls.__name__}.{name}", member)
 
     def _function(self, key: str, function: FunctionType) -> None:
@@ -127,14 +129,11 @@ class Description:
             loaded = [name for step, name in steps if step in ("LOAD_GLOBAL", "LOAD_NAME")]
             outside |= {name: function.__globals__[name] for name in loaded if name in function.__globals__}
         named = frozenset(argument for _, argument in steps if isinstance(argument, str))
-        written = {
-            name
-            for step, name in steps
-            if step == "STORE_GLOBAL" or (step == "STORE_DEREF" and name in code.co_freevars)
-        }
+        assigned = {name for step, name in steps if step == "STORE_GLOBAL"}
+        assigned |= {name for step, name in steps if step == "STORE_DEREF" and name in code.co_freevars}
         for name, value in outside.items():
-            log = isinstance(value, list) and "append" in named
-            if value is not None and not log and name not in written and name.lower() != "device":
+            is_output = name in assigned or (isinstance(value, list) and "append" in named)  # a counter or a log
+            if value is not None and not is_output and name.lower() != "device":
                 self._add(f"{key}({name})", value, named)
 
 
@@ -168,7 +167,8 @@ def digest(content: str | bytes | memoryview) -> str:
 def _fields(value: Any) -> dict[str, Any]:
     """Return the named contents of an object. Other packages' objects, such as loggers, stay closed."""
     if isinstance(value, nn.Module):
-        skipped = scratch_attributes([cls for cls in type(value).__mro__ if _origin(cls.__module__) != "library"])
+        own_classes = [cls for cls in type(value).__mro__ if _origin(cls.__module__) != "library"]
+        skipped = scratch_attributes(own_classes)
         skipped |= {name.removesuffix("_orig") for name in value._parameters}  # what spectral_norm and prune derive
         return {name: item for name, item in attributes_of(value).items() if name not in skipped} | value._modules
     if isinstance(value, Mapping):
@@ -223,6 +223,8 @@ def _form(tensor: Tensor) -> str:
 
 def _origin(module: str | None) -> str:
     """Return whose code a module holds: a "library" that lvm knows, another "installed" one, or the "user"."""
+    if module == "__main__":  # whose file may be a launcher's, such as a profiler's or a notebook kernel's
+        return "user"
     if (module or "").partition(".")[0] in _LIBRARIES:
         return "library"
     folders = PurePath(getattr(sys.modules.get(module or ""), "__file__", None) or "").parts

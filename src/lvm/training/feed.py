@@ -1,4 +1,4 @@
-"""Batches and noise as functions of (seed, epoch, position), so that a resumed run gets the very same ones."""
+"""Batches and noise as functions of (seed, epoch, position, rank), so that a resumed run gets the very same ones."""
 
 import hashlib
 import math
@@ -6,22 +6,20 @@ import random
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from itertools import count, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset, TensorDataset
 
-from lvm.batching import Batch, Examples, as_source, batches, check_levels, for_model, unpack
+from lvm import ranks
+from lvm.batching import Batch, Examples, as_source, check_levels, for_model, unpack
 from lvm.distributions import check_pixels
 from lvm.protocols import levels_of
 from lvm.runtime import seeded
-from lvm.training.files import raw_bytes
 
 CPU = torch.device("cpu")
-FINGERPRINTED = 10_000
-"""How many examples stand for data that has to be loaded to be read."""
 
 
 def reseed(device: torch.device, *key: int | str) -> int:
@@ -49,19 +47,48 @@ def private_noise(device: torch.device) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
+def room_on(device: torch.device) -> int:
+    """Return how many bytes of data may move to a device for a whole run."""
+    return torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 0
+
+
+class Layout(NamedTuple):
+    """How one batch is divided."""
+
+    split: bool = True
+    """Whether each process has a part of it. If it is too small for that, each has it all, and the first one counts."""
+    pieces: int = 1
+    """How many passes each process makes."""
+    full: bool = True
+    """Whether it has the usual size."""
+
+
 class Feed:
     """Gives a model its training or validation data. It reseeds the global generators."""
 
-    def __init__(self, data: Examples, model: nn.Module, batch_size: int, seed: int, device: torch.device) -> None:
+    def __init__(
+        self, data: Examples, model: nn.Module, batch_size: int, seed: int, device: torch.device, accumulate: int = 1
+    ) -> None:
         self.data: Any = data
         self.model, self.batch_size, self.seed, self.device = model, batch_size, seed, device
+        self.accumulate = accumulate
         self.source = as_source(data)
-        self.levels, self.checked = levels_of(model), False
         check_levels(model, data)
+        self._levels = None if levels_of(data) else levels_of(model)  # a split with levels holds no other values
         if isinstance(data, Iterator):
             raise TypeError(f"fit reads data many times, but a {type(data).__name__} runs once. Give a loader or list.")
-        if self.length(1) == 0:
+        if any(getattr(owner, "num_replicas", 1) > 1 for owner in _samplers(data)):
+            raise ValueError("fit shares each batch among the processes itself. Take out the DistributedSampler.")
+        if self.source is None:
+            # Persistent workers start here, since a loader draws its order differently while it starts them.
+            first = next(self.loaded(data, "first", 0), None)
+            self.batch_size = 0 if first is None else len(first[0])
+        if self.batch_size == 0 or (self.source is not None and len(self.source) == 0):
             raise ValueError("fit was given data with no examples.")
+        self.home = CPU
+        """Where ``source`` is, and so where its indices belong."""
+        if room := room_on(device):
+            self._move_in(room)
 
     def length(self, limit: int | None) -> int:
         """Return the batches in an epoch. A stream is counted, but not far past ``limit``, since it may be endless."""
@@ -69,82 +96,92 @@ class Feed:
             return math.ceil(len(self.source) / self.batch_size)
         if isinstance(self.data, Sized) and not isinstance(getattr(self.data, "dataset", None), IterableDataset):
             return len(self.data)
-        return sum(1 for _ in islice(self._loaded(self.seed, 0), None if limit is None else limit + 1))
+        return sum(1 for _ in islice(self.loaded(self.data, self.seed, 0), None if limit is None else limit + 1))
 
-    def epoch(self, epoch: int, start: int) -> Iterator[Batch]:
-        """Yield an epoch's shuffled batches from a position on, with the generators seeded for each one's step."""
+    def epoch(self, epoch: int, start: int) -> Iterator[tuple[Batch, Layout]]:
+        """Yield this process's part of each shuffled batch from a position on, with the noise of its step seeded."""
         if self.source is None:
-            yield from map(self._prepared, islice(self._loaded(self.seed, epoch), start, None))
+            for position, batch in islice(enumerate(self.loaded(self.data, self.seed, epoch)), start, None):
+                reseed(self.device, self.seed, epoch, position, ranks.index())
+                rows, layout = self._divide(len(batch[0]))
+                yield self._prepared(_rows_of(batch, rows)), layout
             raise ValueError("The loader ended early. It must give equally many batches in each epoch.")
         generator = torch.Generator().manual_seed(reseed(self.device, self.seed, epoch))
-        order = torch.randperm(len(self.source), generator=generator, device=CPU)
+        order = torch.randperm(len(self.source), generator=generator, device=CPU).to(self.home)
         for position in count(start):
-            reseed(self.device, self.seed, epoch, position)
-            yield self._prepared(self.source.batch(order[position * self.batch_size :][: self.batch_size]))
+            reseed(self.device, self.seed, epoch, position, ranks.index())
+            indices = order[position * self.batch_size : (position + 1) * self.batch_size]
+            rows, layout = self._divide(len(indices))
+            yield self._prepared(self.source.batch(indices[rows])), layout
 
     def fixed(self) -> Iterator[Batch]:
-        """Yield every example once, with the same noise on each call."""
-        reseed(self.device, "valid")
-        yield from map(self._prepared, batches(self.data if self.source else self._loaded("valid", 0), self.batch_size))
-        self.checked = True
-
-    def record(self) -> dict[str, Any]:
-        """Return the size, levels and fingerprint of the data."""
-        fingerprint = getattr(self.data, "fingerprint", None)
-        if not isinstance(fingerprint, str):
-            repeatable = self._digest(1) == self._digest(1)  # not so if the data has a generator of its own
-            fingerprint = self._digest(FINGERPRINTED) if repeatable else "unrepeatable"
-        sized = self.source or getattr(self.data, "dataset", None)
-        return {
-            "examples": len(sized) if isinstance(sized, Sized) else None,
-            "batch_size": self.batch_size if self.source else getattr(self.data, "batch_size", None),
-            "levels": levels_of(self.data),
-            "fingerprint": fingerprint,
-        }
-
-    def _digest(self, limit: int) -> str:
-        whole = limit > 1 and isinstance(self.data, Tensor | np.ndarray | tuple | list | TensorDataset)
-        reseed(self.device, "fingerprint")
+        """Yield this process's batches, with fixed noise. Between them, the processes get each example once."""
+        size = math.ceil(self.batch_size / (self.accumulate * ranks.count()))  # no more memory than training takes
         if self.source is None:
-            stream = self._loaded("fingerprint", 0)
+            batches = self.loaded(self.data, "valid", 0)
+            pieces: Any = (
+                _rows_of(batch, slice(at, at + size)) for batch in batches for at in range(0, len(batch[0]), size)
+            )
         else:
-            stride = 1 if whole else math.ceil(len(self.source) / limit)
-            stream = map(self.source.batch, torch.arange(0, len(self.source), stride).split(256))
-        digest, seen = hashlib.sha256(), 0
-        for batch in stream:
-            for tensor in for_model(self.model, batch, CPU):
-                if tensor is not None:
-                    digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-                    digest.update(raw_bytes(tensor))
-            seen += len(batch[0])
-            if seen >= limit and not whole:
-                break
-        return digest.hexdigest()
+            pieces = torch.arange(len(self.source), device=self.home).split(size)
+        for position, piece in islice(enumerate(pieces), ranks.index(), None, ranks.count()):
+            reseed(self.device, "valid", position)
+            yield self._prepared(piece if self.source is None else self.source.batch(piece))
 
-    def _loaded(self, seed: int | str, epoch: int) -> Iterator[Batch]:
-        """Yield a loader's batches in the order that it has for this seed and epoch."""
+    def loaded(self, loader: Any, seed: int | str, epoch: int) -> Iterator[Batch]:
+        """Yield a loader's batches in the order that it has for this seed and epoch, in every process."""
         epoch_seed = reseed(self.device, seed, epoch)
-        inner = getattr(getattr(self.data, "batch_sampler", None), "sampler", None)
-        for owner in (self.data, getattr(self.data, "sampler", None), inner):
+        for owner in (loader, *_samplers(loader)):
             if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
                 generator.manual_seed(epoch_seed)
-            if owner is not None and hasattr(owner, "set_epoch"):
+            if hasattr(owner, "set_epoch"):
                 owner.set_epoch(epoch)
-        loader = iter(self.data)
+        batches = iter(loader)
         for position in count():
             reseed(self.device, seed, epoch, position)
-            if (batch := next(loader, None)) is None:
+            if (batch := next(batches, None)) is None:
                 return
             yield unpack(batch)
 
+    def _divide(self, examples: int) -> tuple[slice, Layout]:
+        """Return this process's rows of a batch. A short batch gets no lone example, which batch statistics refuse."""
+        processes = ranks.count()
+        least = 2 if self.batch_size >= 2 * processes * self.accumulate else 1
+        pieces, full = min(self.accumulate, examples // (least * processes)), examples == self.batch_size
+        if pieces == 0:
+            return slice(None), Layout(processes == 1, 1, full)
+        return ranks.share(examples), Layout(True, pieces, full)
+
+    def _move_in(self, room: int) -> None:
+        """Put tensors or a split on the device if they fit, where batches are then cut and binarised."""
+        held = getattr(self.source, "dataset", self.source)
+        if type(held) is TensorDataset and sum(tensor.nbytes for tensor in held.tensors) <= room:
+            if self._levels is not None:
+                check_pixels(held.tensors[0], self._levels)
+            self.source = as_source(TensorDataset(*(tensor.to(self.device) for tensor in held.tensors)))
+            self.home, self._levels = self.device, None
+        elif hasattr(held, "to") and (getattr(held, "nbytes", None) or math.inf) <= room:
+            self.source, self.home = held.to(self.device), self.device
+
     def _prepared(self, batch: Batch) -> Batch:
         x, context = for_model(self.model, batch, batch[0].device)
-        # On a CPU the likelihood checks. Reading a batch that is on the device already stalls it, so do that only once.
-        if self.levels is not None and self.device.type != "cpu" and (x.is_cpu or not self.checked):
-            check_pixels(x, self.levels)
+        if self._levels is not None:  # on a device or in a compiled graph, the likelihood would only give NaN
+            check_pixels(x, self._levels)
+            if not x.is_cpu:  # reading it stalls the device, so its first batch must stand for the rest
+                self._levels = None
         return self._moved(x), None if context is None else self._moved(context)
 
     def _moved(self, tensor: Tensor) -> Tensor:
         if self.device.type == "cuda" and tensor.is_cpu:  # a copy from pageable memory would wait for the device
             return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
+
+
+def _samplers(loader: Any) -> list[Any]:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    return [getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
+
+
+def _rows_of(batch: Batch, rows: slice) -> Batch:
+    x, y = batch
+    return x[rows], y[rows] if isinstance(y, Tensor) and y.ndim else None

@@ -116,9 +116,7 @@ def read_state(path: Path) -> dict[str, Any]:
     """Return what ``encode_state`` was given, or the tensors of any other safetensors file, on the CPU."""
     damaged = f"{path} is damaged, or is not a safetensors file. Nothing was changed. Restore it from a copy."
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            header = json.loads((file.metadata() or {}).get("lvm", "null"))
+        tensors, header = _parse(path.read_bytes())
     except (safetensors.SafetensorError, ValueError) as error:
         raise ValueError(damaged) from error
     if header is None:
@@ -126,20 +124,33 @@ def read_state(path: Path) -> dict[str, Any]:
     check_format(header.get("format"), path)
     if header.get("crc32") != _checksum(header.get("tree"), tensors):
         raise ValueError(damaged)
+    return _unflatten(header["tree"], tensors)
 
-    def unflatten(node: Any) -> Any:
-        match node:
-            case {"tensor": name}:
-                return tensors[name]
-            case {"dict": pairs}:
-                return {key: unflatten(item) for key, item in pairs}
-            case {"list": items}:
-                return list(map(unflatten, items))
-            case {"tuple": items}:
-                return tuple(map(unflatten, items))
-        return node
 
-    return unflatten(header["tree"])
+def decode_state(content: bytes) -> dict[str, Any]:
+    """Undo ``encode_state``."""
+    tensors, header = _parse(content)
+    return _unflatten(header["tree"], tensors)
+
+
+def _parse(content: bytes) -> tuple[dict[str, Tensor], Any]:
+    """Return the tensors of a safetensors file, and lvm's entry of its metadata or None."""
+    tensors = safetensors.torch.load(content)
+    index = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return tensors, json.loads((index.get("__metadata__") or {}).get("lvm", "null"))
+
+
+def _unflatten(node: Any, tensors: dict[str, Tensor]) -> Any:
+    match node:
+        case {"tensor": name}:
+            return tensors[name]
+        case {"dict": pairs}:
+            return {key: _unflatten(item, tensors) for key, item in pairs}
+        case {"list": items}:
+            return [_unflatten(item, tensors) for item in items]
+        case {"tuple": items}:
+            return tuple(_unflatten(item, tensors) for item in items)
+    return node
 
 
 def _checksum(tree: Any, tensors: dict[str, Tensor]) -> int:

@@ -12,6 +12,9 @@ from torch import Tensor, nn
 
 from lvm.training.describing import Description, digest, key_of, tensor_text
 
+START = "the model's start"
+"""The key of the entry that says whether the run began with trained weights, and with which."""
+
 # For each object that has been trained, the entries that training changed, as they were before (None if absent).
 _UNTRAINED: WeakKeyDictionary[Any, dict[str, str | None]] = WeakKeyDictionary()
 
@@ -26,13 +29,18 @@ class Identity:
         for prefix, owner in self._start.owners.items():
             entries |= {prefix + rest: text for rest, text in _UNTRAINED.get(owner, {}).items()}
         self.entries = {key: text for key, text in sorted(entries.items()) if text is not None}
-        self.id = digest(json.dumps(self.entries))[:8]
+        self.entries[START] = "untrained weights"
         self.versions = _versions()
 
         # Initial values may be random, so they stay out of the entries. See ``moved``.
         tensors = dict(chain(objective.named_buffers(), objective.named_parameters()))
         self.fixed = {key_of(name): tensor_text(item) for name, item in tensors.items() if not item.requires_grad}
         self.initial = digest(str([tensor_text(item.detach()) for item in tensors.values() if item.requires_grad]))
+
+    @property
+    def id(self) -> str:
+        """A digest of the entries."""
+        return digest(json.dumps(self.entries, sort_keys=True))[:8]
 
     def record(self) -> dict[str, Any]:
         """Return the part of config.json that later calls compare themselves with."""
@@ -42,10 +50,12 @@ class Identity:
         """Keep what has changed since this identity was taken out of later identities of the same objects."""
         before, after, owners = self._start.entries, Description(self._roots).entries, self._start.owners
         for key in before.keys() | after.keys():
-            if before.get(key) != after.get(key):
-                prefixes = [prefix for prefix in owners if key.startswith((f"{prefix}.", f"{prefix}("))]
-                if prefix := max(prefixes, key=len, default=None):
-                    _UNTRAINED.setdefault(owners[prefix], {}).setdefault(key.removeprefix(prefix), before.get(key))
+            if before.get(key) == after.get(key):
+                continue
+            prefixes = [prefix for prefix in owners if key.startswith((f"{prefix}.", f"{prefix}("))]
+            if nearest := max(prefixes, key=len, default=None):
+                remembered = _UNTRAINED.setdefault(owners[nearest], {})
+                remembered.setdefault(key.removeprefix(nearest), before.get(key))
 
     def differences(self, config: dict[str, Any], changing: Collection[str]) -> dict[str, str]:
         """Return, by key, how the entries differ from a run's, whose training changed the attributes ``changing``."""
@@ -56,14 +66,14 @@ class Identity:
         found = {}
         for key in sorted(old.keys() | new.keys()):
             before, after = old.get(key, "absent"), new.get(key, "absent")
-            scratch = key in changing and before in ("absent", "None", "0", "False")  # a cache or a counter
-            # Another release may give its own modules and optimizers other attributes.
-            released = (
-                upgraded and "absent" in (before, after) and key.startswith(("model.", "objective.", "optimizer."))
-            )
-            if before != after and not scratch and not released:
-                edited = key in sources and key in old
-                found[key] = f"the source of {key} was edited" if edited else f"{key} was {before}, is {after}"
+            if before == after:
+                continue
+            if key in changing and before in ("absent", "None", "0", "False"):
+                continue  # a cache or a counter
+            if upgraded and "absent" in (before, after) and key.startswith(("model.", "objective.", "optimizer.")):
+                continue  # another release may give its own modules and optimizers other attributes
+            edited = key in sources and key in old
+            found[key] = f"the source of {key} was edited" if edited else f"{key} was {before}, is {after}"
         return found
 
     def moved(self, config: dict[str, Any], state: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
@@ -76,11 +86,13 @@ class Identity:
         settings, unsure = {}, []
         for key, before in config["fixed"].items():
             after = self.fixed.get(key, before)
-            if after != before and key in saved and tensor_text(saved[key]) == before:
-                if self.initial == config["initial"] or before.endswith("everywhere"):
-                    settings[key] = f"{key} was {before}, is {after}"
-                else:
-                    unsure.append(key)
+            never_trained = key in saved and tensor_text(saved[key]) == before
+            if after == before or not never_trained:
+                continue
+            if self.initial == config["initial"] or before.endswith("everywhere"):
+                settings[key] = f"{key} was {before}, is {after}"
+            else:
+                unsure.append(key)
         return settings, unsure
 
 

@@ -31,16 +31,11 @@ class HeldSignals:
             signal.signal(number, handler)
         if self.pending is None or isinstance(error, OSError | KeyboardInterrupt):  # a failed save must be seen
             return
-        if self._previous[self.pending] is not signal.default_int_handler:
+        if self._previous.get(self.pending, signal.default_int_handler) is not signal.default_int_handler:
             sys.stdout.flush()  # the default action ends the process on the spot
             signal.raise_signal(self.pending)
         # Even if the caller's handler returns, half a run must not pass for a whole one.
         raise (KeyboardInterrupt() if self.pending == signal.SIGINT else SystemExit(128 + self.pending)) from None
-
-    def check(self) -> None:
-        """Raise ``Interrupted`` if a signal has come."""
-        if self.pending is not None:
-            raise Interrupted
 
     def _hold(self, number: int, frame: Any) -> None:
         if self.pending is None:

@@ -1,44 +1,43 @@
 """What training keeps beside the weights: running means, the weight average, and what a forward pass changes."""
 
-import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lvm import ranks
 from lvm.runtime import has_values, widen
 from lvm.training.describing import attributes_of, key_of
 
 
 class Means:
-    """Means over examples, summed on the device until they are read."""
+    """Means over examples, of terms that need not be in every batch."""
 
     def __init__(self) -> None:
-        self.sums: dict[tuple[str, ...], Tensor] = {}
-        """For each set of terms, their sums and then the number of examples."""
+        self.sums: dict[str, tuple[float, int]] = {}
+        """For each term, its sum over examples and their number."""
 
-    def add(self, terms: dict[str, Tensor], examples: int, finite: Tensor | bool = True) -> None:
-        """Add the means of a batch, unless ``finite`` is a false tensor."""
-        values = torch.stack([*terms.values(), torch.ones_like(terms["loss"])])
-        values = (values if values.is_mps else values.double()) * examples
-        if isinstance(finite, Tensor):
-            values = values.where(finite, 0.0)
-        names = tuple(terms)
-        self.sums[names] = self.sums[names].to(values) + values if names in self.sums else values
+    def add(self, means: Mapping[str, float], examples: int) -> None:
+        """Take in the means of a batch."""
+        for name, mean in means.items():
+            self._add(name, mean * examples, examples)
 
-    def read(self, prefix: str) -> dict[str, float]:
-        """Return the mean of each term."""
-        totals: dict[str, float] = defaultdict(float)
-        counts: dict[str, float] = defaultdict(float)
-        for names, sums in self.sums.items():
-            *values, examples = sums.tolist()
-            for name, value in zip(names, values, strict=True):
-                totals[name] += value
-                counts[name] += examples
-        return {prefix + name: total / counts[name] for name, total in totals.items() if counts[name]}
+    def pool(self) -> dict[str, float]:
+        """Return the means over all processes. The first then holds all the sums, for its checkpoints."""
+        parts, self.sums = ranks.gathered(self.sums), {}
+        for part in parts:
+            for name, (total, examples) in part.items():
+                self._add(name, total, examples)
+        means = {name: total / examples for name, (total, examples) in self.sums.items() if examples}
+        if ranks.index() > 0:
+            self.sums = {}
+        return means
+
+    def _add(self, name: str, total: float, examples: int) -> None:
+        total_before, examples_before = self.sums.get(name, (0.0, 0))
+        self.sums[name] = total_before + total, examples_before + examples
 
 
 class Average:
@@ -60,6 +59,10 @@ class Average:
         else:
             self.mass = mass
             torch._foreach_lerp_(self.values, self.parameters, 1 / mass.item())
+
+    def state(self) -> dict[str, Any]:
+        """Return what a checkpoint holds."""
+        return {"values": self.values, "mass": self.mass}
 
     @torch.no_grad()
     def load(self, saved: dict[str, Any] | None) -> None:
@@ -88,9 +91,8 @@ class Statistics:
         # Held by owner and name, because a module may assign a new tensor rather than update the old one.
         self.slots = [(owner, name) for owner in module.modules() for name in owner._buffers]
         for owner in module.modules():
-            self.slots += [
-                (owner, name) for name, item in owner.named_parameters(recurse=False) if not item.requires_grad
-            ]
+            parameters = owner.named_parameters(recurse=False)
+            self.slots += [(owner, name) for name, parameter in parameters if not parameter.requires_grad]
         self.watched = [slot for slot in self.slots if _starts_finite(getattr(*slot))]  # a mask may hold −inf
         self.saved: list[tuple[Tensor | None, Tensor | None]] = []
         self.namespaces = [vars(owner) for owner in module.modules()]
@@ -122,12 +124,13 @@ class Statistics:
     def heal(self) -> None:
         """Put back the plain attributes that have become non-finite, such as a running baseline in a float."""
         for namespace, old in zip(self.namespaces, self.attributes, strict=True):
-            for name in [name for name in old if namespace.get(name, old[name]) is not old[name]]:
-                new = namespace[name]
-                if (isinstance(new, float) and not math.isfinite(new)) or (
-                    isinstance(new, Tensor) and not new.isfinite().all()
-                ):
-                    namespace[name] = old[name]
+            for name, value in old.items():
+                if namespace.get(name) is not value and _is_poisoned(namespace.get(name)):
+                    namespace[name] = value
+
+
+def _is_poisoned(value: Any) -> bool:
+    return isinstance(value, float | Tensor) and not torch.as_tensor(value).isfinite().all()
 
 
 def _overwrite(tensor: Tensor, values: Tensor) -> None:
@@ -163,7 +166,9 @@ class Attributes:
                 setattr(self.modules[owner], name, value.to(device) if isinstance(value, Tensor) else value)
 
     def _untouched(self, key: str, value: Any) -> bool:
-        old, version = self.start.get(key, (self, 0))
+        if key not in self.start:
+            return False
+        old, version = self.start[key]
         return old is value and version == getattr(value, "_version", 0)
 
     def _current(self) -> dict[str, Any]:

@@ -1,28 +1,31 @@
 """The training loop: steps, rows of the log, validation and checkpoints."""
 
 import math
-import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from lvm import ranks
+from lvm.precision import full_precision
 from lvm.runtime import evaluating
 from lvm.training.checkpoints import capture
 from lvm.training.feed import Feed, reseed
 from lvm.training.files import encode_state, jsonable, write_atomically
 from lvm.training.folder import CHECKPOINT, WEIGHTS, Row, Run, append_row, sync_rows, write_if_changed
+from lvm.training.options import Schedule
+from lvm.training.passes import call, terms_of
+from lvm.training.progress import Progress, say
 from lvm.training.signals import HeldSignals, Interrupted
 from lvm.training.state import Attributes, Means
 from lvm.training.stepper import Stepper
 from lvm.training.weights import load_state, snapshot
 
-Schedule = Callable[[float], float]
 Update = Callable[[Stepper, Tensor, Tensor | None], None]
 Callback = Callable[[Run, Row], None]
 
@@ -34,13 +37,8 @@ PATIENCE = 10
 """How many non-finite steps in a row end a run."""
 
 
-def say(message: str) -> None:
-    """Print a notice, clear of any progress bar."""
-    tqdm.write(message, file=sys.stderr)
-
-
 class Trainer:
-    """Holds everything that a checkpoint holds, and moves it forward."""
+    """Holds everything that a checkpoint holds, and moves it forward. All processes take the same path through it."""
 
     def __init__(
         self,
@@ -61,6 +59,8 @@ class Trainer:
         self.attributes = Attributes(self.objective)
         self.signals = HeldSignals()
         self.run = Run(self.objective)
+        self.folder: Path | None = None
+        """The run's folder, in the process that writes it."""
         self.epoch, self.position = 0, 0
         """The epoch under way, from 0, and how many of its batches are done."""
         self.logged = 0
@@ -68,14 +68,14 @@ class Trainer:
         self.lr = self.rates[0]
         self.best_weights: dict[str, Any] | None = None
         self.plan()
-        self._shown: Row = {}
         self._saved_at = time.monotonic()
 
     def plan(self) -> None:
         """Set ``total``, the step at which the epochs or the steps end, whichever is first."""
         ends = [] if self.steps is None else [self.steps]
         if self.epochs is not None:
-            ends.append(self.run.steps + (self.epochs - self.epoch) * self.length - min(self.position, self.length))
+            epoch_start = self.run.steps - min(self.position, self.length)
+            ends.append(epoch_start + (self.epochs - self.epoch) * self.length)
         self.total = max(min(ends), self.run.steps)
 
     @property
@@ -84,83 +84,99 @@ class Trainer:
         ended = self.run.steps >= self.total or (self.run.stopping and self.position >= self.length)
         return ended and self.logged == self.run.steps
 
-    def train_to_end(self, progress: bool) -> None:
+    def train_to_end(self, show_progress: bool) -> None:
         """Train. An interruption saves first."""
         self.objective.train()
         self._saved_at = time.monotonic()
-        interval = 0.2 if sys.stderr.isatty() else 5.0
-        bar = tqdm(total=self.total, initial=self.run.steps, unit="step", mininterval=interval, disable=not progress)
-        with self.signals, bar, torch.enable_grad():
+        with self.signals, torch.enable_grad(), ExitStack() as stack:
+            progress = stack.enter_context(Progress(self.run.steps, self.total, show_progress))
+            for callback in self.callbacks:
+                if isinstance(callback, AbstractContextManager):
+                    stack.enter_context(callback)
             try:
-                self._after_step(bar)  # an interruption may have come between a step and its row
+                if self.run.steps > self.logged:  # an interruption may have come between a step and its row
+                    self._after_step(progress)
                 while not self.finished:
-                    self._train_epoch(bar)
+                    self._train_epoch(progress)
             except BaseException as error:
                 asked = isinstance(error, Interrupted | KeyboardInterrupt) or self.signals.pending is not None
-                if asked and self.run.folder is not None and self.run.steps and not self.stepper.midway:
+                if asked and self.folder is not None and self.run.steps and not self.stepper.midway:
                     self.save()
-                    say(f"Interrupted. Saved step {self.run.steps} in {self.run.folder}; the same command resumes.")
+                    say(f"Interrupted. Saved step {self.run.steps} in {self.folder}; the same command resumes.")
                 raise
             finally:
                 self._set_rates(1.0)
                 self.objective.zero_grad()
 
-    def _train_epoch(self, bar: tqdm) -> None:
+    def _train_epoch(self, progress: Progress) -> None:
         if self.position >= self.length:
             self.epoch, self.position = self.epoch + 1, 0
         left = min(self.length - self.position, self.total - self.run.steps)
-        for x, context in islice(self.train.epoch(self.epoch, self.position), left):
+        for (x, context), layout in islice(self.train.epoch(self.epoch, self.position), left):
             factor = float(self.schedule(self.run.steps / self.total))
             if not 0 <= factor < math.inf:
                 raise ValueError(f"The schedule gave {factor} at step {self.run.steps}. It must give a factor ≥ 0.")
             self._set_rates(factor)
+            self.stepper.passes.layout = layout
             self.update(self.stepper, x, context)
             self.lr = self.rates[0] * factor
             self.run.steps, self.position = self.run.steps + 1, self.position + 1
             self.stepper.midway = False
-            bar.update()
-            self._after_step(bar)
-        self.train.checked = True
+            progress.step()
+            self._after_step(progress)
 
-    def _after_step(self, bar: tqdm) -> None:
+    def _after_step(self, progress: Progress) -> None:
         closing = self.position >= self.length or self.run.steps >= self.total
-        due = closing or self.position % min(ROW_STEPS, max(self.total // 10, 1)) == 0
-        if (due or not self.stepper.deferred) and self.stepper.streak >= min(PATIENCE, self.total):
+        row_steps = min(ROW_STEPS, max(self.total // 10, 1))
+        row_due = closing or self.position % row_steps == 0
+        if row_due:
+            self.stepper.read_back()
+        if self.stepper.streak >= min(PATIENCE, self.total):
             raise FloatingPointError(
-                f"Training stopped at step {self.run.steps}: {int(self.stepper.streak)} steps in a row were skipped, "
+                f"Training stopped at step {self.run.steps}: {self.stepper.streak} steps in a row were skipped, "
                 f"because {self.stepper.fault()} was not finite. They changed nothing. Check that term and the data, "
                 "or lower the learning rate."
             )
-        if due and self.logged < self.run.steps:
-            row = self._log(closing)
-            self._shown |= {key: row[key] for key in ("epoch", "train/loss", "valid/bound") if row.get(key) is not None}
-            bar.set_postfix_str(", ".join(f"{key} {value:.5g}" for key, value in self._shown.items()), refresh=False)
-            if closing:
-                self.save()
-        if time.monotonic() - self._saved_at > SAVE_SECONDS:
+        if row_due:
+            progress.show(self._log(closing))
+        if closing:
             self.save()
-        self.signals.check()
+        if self._confer():
+            self.save()
+
+    def _confer(self) -> bool:
+        """Raise ``Interrupted`` if any process has had a signal, and return whether a checkpoint is overdue."""
+        overdue = time.monotonic() - self._saved_at > SAVE_SECONDS
+        signal, save = ranks.largest([self.signals.pending or 0, overdue])
+        if signal or save:
+            self.stepper.read_back()
+            self.stepper.means.pool()
+        if signal:
+            self.signals.pending = signal
+            raise Interrupted
+        return bool(save)
 
     def _log(self, closing: bool) -> Row:
         row: Row = {"step": self.run.steps, "epoch": self.epoch + 1, "lr": self.lr}
-        row |= self.stepper.means.read("train/")
-        if skipped := int(self.stepper.skipped):
-            row["train/skipped"] = skipped
+        row |= {f"train/{name}": mean for name, mean in self.stepper.means.pool().items()}
+        if self.stepper.skipped:
+            row["train/skipped"] = self.stepper.skipped
         weights = None
         if closing and self.valid is not None:
             with self._averaged():
                 row |= self._validate(self.valid)
-                if self._score(row) > self._score(self.run.best):
+                if _score(row) > _score(self.run.best):
                     weights = snapshot(self.model)
         reseed(self.stepper.device, self.train.seed, "callbacks", self.run.steps)
         with evaluating(self.objective):
             for callback in self.callbacks:
                 callback(self.run, row)
+        self.run.stopping = any(ranks.largest([self.run.stopping]))
         row = jsonable(row)
 
         self.stepper.midway = True
-        if self.run.folder is not None:
-            append_row(self.run.folder, row)
+        if self.folder is not None:
+            append_row(self.folder, row)
         if weights is not None:
             self.run.best, self.best_weights = row, weights
         self.run.history.append(row)
@@ -169,22 +185,23 @@ class Trainer:
         return row
 
     def _validate(self, valid: Feed) -> Row:
-        means = Means()
+        unread = []
         self.stepper.statistics.save()
         try:
-            with evaluating(self.objective), torch.no_grad():
+            with evaluating(self.objective), torch.no_grad(), full_precision(self.stepper.device):
                 for x, context in valid.fixed():
-                    means.add(self.stepper.measure(x, context)[1], len(x))
-                    self.signals.check()
+                    with ranks.alone():  # the others may have fewer batches
+                        terms = terms_of(self.objective, call(self.objective, x, context))
+                    unread.append((list(terms), torch.stack(list(terms.values())), len(x)))
+                    if self.signals.pending is not None:
+                        break
         finally:
             self.stepper.statistics.restore()
-        return means.read("valid/")
-
-    @staticmethod
-    def _score(row: Row | None) -> float:
-        key, sign = ("valid/bound", 1) if row and "valid/bound" in row else ("valid/loss", -1)
-        value = None if row is None else row.get(key)
-        return sign * value if value is not None and math.isfinite(value) else -math.inf
+        self._confer()
+        means = Means()
+        for names, values, examples in unread:
+            means.add(dict(zip(names, values.tolist(), strict=True)), examples)
+        return {f"valid/{name}": mean for name, mean in means.pool().items()}
 
     def _set_rates(self, factor: float) -> None:
         for group, rate in zip(self.stepper.optimizer.param_groups, self.rates, strict=True):
@@ -201,17 +218,18 @@ class Trainer:
             return snapshot(self.model)
 
     def save(self) -> None:
-        """Write the checkpoint, and then the weights, which can be written again from it."""
+        """Write the checkpoint, and then the weights, which can be written again from it. It needs no other process."""
+        self.stepper.read_back()
         now = time.monotonic()
         self.run.train_seconds += now - self._saved_at
         self._saved_at = now
         for name, parameter in self.objective.named_parameters():
             if parameter.requires_grad and not parameter.isfinite().all():
                 raise FloatingPointError(f"The optimizer made {name} non-finite. Lower the learning rate.")
-        if self.run.folder is not None:
-            sync_rows(self.run.folder)
-            write_atomically(self.run.folder / CHECKPOINT, encode_state(capture(self)))
-            write_if_changed(self.run.folder / WEIGHTS, encode_state(self.result()))
+        if self.folder is not None:
+            sync_rows(self.folder)
+            write_atomically(self.folder / CHECKPOINT, encode_state(capture(self)))
+            write_if_changed(self.folder / WEIGHTS, encode_state(self.result()))
 
     def rescore_best(self) -> None:
         """Validate the best weights again, because the objective or the data is no longer what scored them."""
@@ -223,3 +241,11 @@ class Trainer:
         rest = {key: value for key, value in self.run.best.items() if not key.startswith("valid/")}
         self.run.best = rest | jsonable(self._validate(self.valid))
         load_state(self.model, latest, "The latest state")
+
+
+def _score(row: Row | None) -> float:
+    """Return a row's validation bound, or without one its negated loss; −inf if that is missing or not finite."""
+    row = row or {}
+    key, sign = ("valid/bound", 1) if "valid/bound" in row else ("valid/loss", -1)
+    value = row.get(key)
+    return sign * value if value is not None and math.isfinite(value) else -math.inf

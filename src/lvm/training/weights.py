@@ -1,14 +1,35 @@
 """A module's weights, to and from safetensors."""
 
+import hashlib
 import os
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from lvm.training.files import encode_state, read_state, write_atomically
+from lvm.training.files import encode_state, raw_bytes, read_state, write_atomically
 from lvm.training.folder import CONFIG, WEIGHTS, RunLike, path_of, read_config
+
+
+class Origin(NamedTuple):
+    """Where a model got trained weights. Unlike random ones, they are part of the identity of a run that they start."""
+
+    folder: Path | None
+    digest: str
+
+
+ORIGINS: WeakKeyDictionary[nn.Module, Origin] = WeakKeyDictionary()
+
+
+def note_origin(model: nn.Module, folder: Path | None) -> None:
+    """Remember that a model's present weights are trained ones, from this folder if any."""
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        digest.update(raw_bytes(parameter))
+    ORIGINS[model] = Origin(folder and folder.resolve(), digest.hexdigest()[:16])
 
 
 def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -29,6 +50,7 @@ def load_weights(model: nn.Module, run: RunLike) -> None:
     if not path.is_file():
         raise FileNotFoundError(f"There are no weights at {path}. Give a folder that fit wrote, or a safetensors file.")
     load_state(model, read_state(path), str(path))
+    note_origin(model, path.parent if path.name == WEIGHTS else None)
 
 
 def plain_name(name: str) -> str:
@@ -76,4 +98,5 @@ def listing(lines: list[str], limit: int = 20) -> str:
 def _form(value: Any) -> str:
     if not isinstance(value, Tensor):
         return "not a tensor"
-    return f"{'float' if value.is_floating_point() else str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
+    kind = "float" if value.is_floating_point() else str(value.dtype).removeprefix("torch.")
+    return f"{kind} {tuple(value.shape)}"

@@ -1,0 +1,100 @@
+"""The choices that ``fit`` takes, with their defaults and their checks: schedule, device, optimizer and numbers."""
+
+import math
+from collections.abc import Callable
+from numbers import Integral
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lvm import ranks
+from lvm.runtime import device_of, dtype_of
+
+Schedule = Callable[[float], float]
+OptimizerLike = Optimizer | Callable[[list[Tensor]], Optimizer]
+
+
+def cosine(progress: float) -> float:
+    """Return ½(1 + cos(π · progress)), the factor of the learning rate, which falls from 1 to 0.
+
+    Loshchilov and Hutter (2017), "SGDR: Stochastic Gradient Descent with Warm Restarts".
+
+    >>> cosine(0.0), cosine(0.5)
+    (1.0, 0.5)
+    """
+    return 0.5 * (1 + math.cos(math.pi * progress))
+
+
+def constant(progress: float) -> float:
+    """Return 1, for a learning rate that does not change."""
+    return 1.0
+
+
+def pick_device(name: str | torch.device | None = None) -> torch.device:
+    """Return the named device, having checked that it is there. For None or "auto": CUDA, else MPS, else the CPU.
+
+    Under ``torchrun``, each process gets the GPU of its local rank, and MPS is not on offer.
+    """
+    local = ranks.local_rank()
+    counts = {
+        "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,
+        "mps": int(torch.backends.mps.is_available() and local is None),
+        "cpu": 1,
+    }
+    present = [kind for kind, number in counts.items() if number]
+    kind, _, index = (present[0] if name in (None, "auto") else str(name)).partition(":")
+    if kind == "cuda" and kind in present and not index:
+        own = local is None or counts["cuda"] == 1  # a scheduler may show each process only its own GPU
+        index = str(torch.cuda.current_device() if own else local)
+    if kind not in present or (index and not (index.isdigit() and int(index) < counts[kind])):
+        listed = ", ".join(f"{counts[kind]} × {kind}" for kind in present)
+        raise ValueError(f"The device {kind}{':' * bool(index)}{index} is not available. This machine has {listed}.")
+    return torch.device(kind, int(index)) if kind == "cuda" else torch.device(kind)
+
+
+def default_device(objective: nn.Module) -> torch.device:
+    """Return the accelerator that the objective is on, or else the best device that can hold it."""
+    present = device_of(objective)
+    if present.type != "cpu" and ranks.local_rank() is None:
+        return present
+    best = pick_device()
+    return torch.device("cpu") if best.type == "mps" and dtype_of(objective) == torch.float64 else best
+
+
+def make_optimizer(objective: nn.Module, given: OptimizerLike | None, lr: float | None) -> Optimizer:
+    """Return Adam, or the given optimizer, or what a given function makes of the parameters."""
+    parameters: list[Tensor] = [parameter for parameter in objective.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise ValueError(f"This {type(objective).__name__} has no parameters to train.")
+    if given is None:
+        given = torch.optim.Adam(parameters, 1e-3, fused=all(map(_can_fuse, parameters)) or None)
+    optimizer = given if isinstance(given, Optimizer) else given(parameters)
+    known = set(objective.parameters())
+    if not all(parameter in known for group in optimizer.param_groups for parameter in group["params"]):
+        raise ValueError("The optimizer has parameters that the objective lacks. Build it from objective.parameters().")
+    if lr is not None:
+        if len({float(group["lr"]) for group in optimizer.param_groups}) > 1:
+            raise ValueError("The optimizer's groups have different learning rates, so lr= is ambiguous. Leave it out.")
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+    return optimizer
+
+
+def _can_fuse(parameter: Tensor) -> bool:
+    """The fused kernel walks memory in order, so it needs a tensor without gaps, which empty_like lays out alike."""
+    dense = torch.empty_like(parameter).stride() == parameter.stride()
+    return dense and parameter.is_floating_point() and not parameter.is_mps
+
+
+def check_numbers(lr: float | None, clip: float | None, average: float | None, **counts: int | None) -> None:
+    """Refuse a number that is out of its range, by name."""
+    for name, count in counts.items():
+        if count is not None and (not isinstance(count, Integral) or count < 1):
+            raise ValueError(f"{name} must be a whole number of at least 1, got {count!r}.")
+    if lr is not None and not 0 <= lr < math.inf:
+        raise ValueError(f"lr must be a finite number of at least 0, got {lr!r}.")
+    if clip is not None and not clip > 0:
+        raise ValueError(f"clip must be a norm above 0, or None for no clipping, got {clip!r}.")
+    if average is not None and not 0 < average < 1:
+        raise ValueError(f"average must be a decay between 0 and 1, such as 0.999, or None, got {average!r}.")

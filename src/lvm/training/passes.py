@@ -1,0 +1,95 @@
+"""From a batch to gradients: in pieces, in bfloat16 or compiled, and averaged over processes."""
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lvm import ranks
+from lvm.precision import mixed_precision
+from lvm.protocols import Estimate
+from lvm.runtime import widen
+from lvm.training.feed import Layout
+
+Terms = dict[str, Tensor]
+Forward = Callable[[Any, Tensor, Tensor | None], Estimate]
+
+
+def call(objective: Any, x: Tensor, context: Tensor | None) -> Estimate:
+    """Call an objective, which need not take a context."""
+    return objective(x) if context is None else objective(x, context)
+
+
+def compiled(cuda_graphs: bool) -> Forward:
+    """Return `call`, compiled as one graph."""
+    # torch counts compilations by code object and stops at 8, so each run gets a copy of its own.
+    own = FunctionType(call.__code__.replace(), call.__globals__)
+    return torch.compile(own, fullgraph=True, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
+
+
+def terms_of(objective: Any, estimate: Estimate) -> Terms:
+    """Return the loss, the bound if there is one, and the metrics, as detached scalars on the loss's device."""
+    named = {"loss": estimate.loss}
+    if getattr(objective, "has_bound", True):
+        named["bound"] = estimate.bound
+    named |= {name: value for name, value in estimate.metrics.items() if name not in named}
+    terms = {}
+    for name, value in named.items():
+        term = widen(torch.as_tensor(value, device=estimate.loss.device).detach())
+        terms[name] = term.mean() if term.ndim else term
+    return terms
+
+
+class Passes:
+    """The forward and backward passes of one update, in this process."""
+
+    def __init__(self, objective: Any, bf16: bool = False, fast: Forward | None = None) -> None:
+        self.objective, self.bf16, self.fast = objective, bf16, fast
+        self.layout = Layout()
+        """That of the batch under way."""
+
+    def run(self, x: Tensor, context: Tensor | None, only: list[Tensor] | None) -> Terms:
+        """Add the gradient of the batch's loss to the parameters' ``grad``, and return the batch's terms."""
+        forward: Forward = call
+        if self.fast is not None and self.layout.full:  # a short last batch would be compiled anew
+            forward = self.fast
+            torch.compiler.cudagraph_mark_step_begin()
+        count = min(self.layout.pieces, len(x))
+        if count == 1:
+            return self._run_piece(forward, x, context, only, 1.0)
+        totals: dict[str, Any] = {}
+        contexts = [None] * count if context is None else context.tensor_split(count)
+        for piece, piece_context in zip(x.tensor_split(count), contexts, strict=True):
+            weight = len(piece) / len(x)
+            for name, term in self._run_piece(forward, piece, piece_context, only, weight).items():
+                totals[name] = totals.get(name, 0.0) + weight * term
+        return totals
+
+    def _run_piece(
+        self, forward: Forward, x: Tensor, context: Tensor | None, only: list[Tensor] | None, weight: float
+    ) -> Terms:
+        with ranks.alone(not self.layout.split):
+            with mixed_precision(self.bf16):
+                estimate = forward(self.objective, x, context)
+            (estimate.loss if weight == 1 else weight * estimate.loss).backward(inputs=only)
+        return terms_of(self.objective, estimate)
+
+
+def pool_gradients(parameters: list[Tensor], examples: int, poison: Tensor) -> Tensor:
+    """Give each parameter its gradient over all processes' examples, and return the sum of their ``poison``.
+
+    A parameter that no process used keeps no gradient, so the optimizer leaves it alone, as it would in one process.
+    """
+    used = ranks.largest([parameter.grad is not None for parameter in parameters])
+    gradients = []
+    for parameter, anywhere in zip(parameters, used, strict=True):
+        if anywhere:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            gradients.append(parameter.grad.mul_(examples))
+    total, poison = poison.new_full((), examples), poison.clone()
+    ranks.sum_in_place([*gradients, total, poison])
+    if gradients:
+        torch._foreach_div_(gradients, total)
+    return poison
