@@ -13,6 +13,7 @@ from lvm import (
     objectives,
     plot,
     quantizers,
+    ranks,
     testing,
     training,
 )
@@ -54,6 +55,7 @@ from lvm.objectives import (
     VQLoss,
     WakeSleep,
 )
+from lvm.precision import mixed_precision
 from lvm.priors import CorrelatedPrior, FlowPrior, MixturePrior, SphericalPrior, StandardNormal, VampPrior
 from lvm.quantizers import Quantized, VectorQuantizer, code_usage
 from lvm.training import fit, load_weights, save_weights
@@ -121,10 +123,12 @@ __all__ = [
     "likelihoods",
     "load_weights",
     "log_likelihood",
+    "mixed_precision",
     "nn",
     "objectives",
     "plot",
     "quantizers",
+    "ranks",
     "save_weights",
     "testing",
     "to_levels",

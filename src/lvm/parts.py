@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 
 from lvm.distributions import shape_of
 from lvm.functional import sum_trailing
+from lvm.precision import network_precision
 from lvm.protocols import takes_context
 from lvm.runtime import dtype_of, widen
 
@@ -89,7 +90,9 @@ class NetworkPart(nn.Module):
         if context is not None and not self.takes_context:
             raise ValueError(f"Got a context, but the network of this {type(self).__name__} takes none.")
         dtype = dtype_of(self.net, default=x.dtype if x.is_floating_point() else None)
-        return widen(call(self.net, x.to(dtype), context=context))
+        with network_precision(x):
+            output = call(self.net, x.to(dtype), context=context)
+        return widen(output)
 
 
 def exact_log_prob(model: Any, x: Tensor, context: Tensor | None) -> Tensor:

@@ -7,9 +7,10 @@ A *part* is any module that returns a ``torch.distributions.Distribution``: ``pr
 
 import inspect
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from torch import Tensor, nn
+from torch import Tensor, compiler, nn
 from torch.distributions import Distribution
 
 Layers = tuple[Tensor, ...]
@@ -100,7 +101,13 @@ class BatchSource(Protocol):
 def declares(function: Callable[..., Any], argument: str) -> bool:
     """Return whether a function, or a module's ``forward``, has an argument of this name."""
     function = getattr(function, "_orig_mod", function)  # the module inside a torch.compile wrapper
-    return argument in inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
+    function = function.forward if isinstance(function, nn.Module) else function
+    if not compiler.is_compiling() and inspect.ismethod(function):  # several times a step, and signatures are slow
+        return argument in _signature(function.__func__).parameters
+    return argument in inspect.signature(function).parameters
+
+
+_signature = lru_cache(maxsize=256)(inspect.signature)
 
 
 def takes_context(module: Any) -> bool:

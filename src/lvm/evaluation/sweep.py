@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
+from lvm.bars import progress_bar
 from lvm.batching import Batch, Examples, as_source, batches, check_levels, for_model
 from lvm.distributions import check_pixels
+from lvm.precision import full_precision
 from lvm.protocols import levels_of
 from lvm.runtime import device_of, evaluating, seeded
 
@@ -21,11 +22,7 @@ _READ = 256  # examples read from the data at a time
 def measuring(model: nn.Module, seed: int) -> Iterator[None]:
     """Run a block in eval mode and full precision, without gradients, on noise of its own."""
     device = device_of(model)
-    with ExitStack() as stack:
-        for manager in (torch.no_grad(), evaluating(model), seeded(seed, device)):
-            stack.enter_context(manager)
-        if torch.amp.is_autocast_available(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
+    with torch.no_grad(), evaluating(model), seeded(seed, device), full_precision(device):
         yield
 
 
@@ -70,7 +67,7 @@ def sweep(
     size = min(rows, max(rows // samples, 16))
     source = as_source(data)
     total = len(source) if isinstance(source, Sized) else None
-    with tqdm(total=total, desc=label, unit="example", delay=1, leave=False, disable=None if label else True) as bar:
+    with progress_bar(bool(label), total=total, desc=label, unit="example", delay=1, leave=False) as bar:
         for x, context in chain([first], stream):
             for start in range(0, len(x), size):
                 piece = x[start : start + size]

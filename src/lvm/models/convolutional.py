@@ -15,6 +15,7 @@ from lvm.models.top_down import TopDownLayer, TopDownVAE
 from lvm.nn import Context, ConvDecoder, ConvEncoder, Rescale, ResidualBlock
 from lvm.nn.conv import halved
 from lvm.nn.inputs import Shape, as_shape
+from lvm.precision import network_precision
 from lvm.priors import StandardNormal
 from lvm.runtime import widen
 
@@ -36,7 +37,8 @@ class _BottomUp(nn.Module):
     def forward(self, x: Tensor, context: Tensor | None = None) -> list[Tensor]:
         x, features = self.rescale(x), []
         for stage, count in zip(self.stages, self.counts, strict=True):
-            x = stage(x, context)
+            with network_precision(x):
+                x = widen(stage(x, context))
             features += [x] * count
         return features
 
@@ -52,7 +54,9 @@ class _Gaussian(nn.Module):
         )
 
     def forward(self, *maps: Tensor) -> Distribution:
-        loc, raw_scale = widen(self.output(F.silu(self.hidden(torch.cat(maps, 1))))).chunk(2, 1)
+        with network_precision(maps[0]):
+            output = self.output(F.silu(self.hidden(torch.cat(maps, 1))))
+        loc, raw_scale = widen(output).chunk(2, 1)
         return diagonal_normal(loc, positive(raw_scale + 0.54))  # softplus(0.54) is 1
 
 
@@ -70,7 +74,9 @@ class _Merge(nn.Module):
         features = self.context(context, len(z))
         if features is not None:
             z = torch.cat([z, features.flatten(1)[:, :, None, None].expand(-1, -1, *z.shape[2:])], 1)
-        merged = self.block(sum(state, self.gain * self.project(z.contiguous(memory_format=torch.channels_last))))
+        with network_precision(z):
+            projected = self.project(z.contiguous(memory_format=torch.channels_last))
+            merged = self.block(sum(state, self.gain * widen(projected)))
         return merged if merged.shape[2:] == self.size else F.interpolate(merged, self.size)
 
 
