@@ -26,11 +26,11 @@ def save(picture: Any, path: Destination) -> Any:
 
 def figure(panels: int = 1, columns: int = 3) -> tuple["Figure", list["Axes"]]:
     """Return a figure and its panels. It does not go through pyplot, so it needs no screen and leaves no state."""
-    from matplotlib.figure import Figure
+    from lvm.plot.page import Page
 
     columns = min(columns, panels)
     rows = -(-panels // columns)
-    page = Figure(figsize=(4.2 * columns, 3.2 * rows), layout="constrained")
+    page = Page(figsize=(4.2 * columns, 3.2 * rows), layout="constrained")
     return page, [page.add_subplot(rows, columns, number + 1) for number in range(panels)]
 
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from lvm import ranks
+from lvm.bars import is_watched, progress_bar
 from lvm.training.folder import Row
 
 
@@ -20,10 +21,8 @@ class Progress:
     """Counts steps, beside the latest loss and validation bound."""
 
     def __init__(self, done: int, total: int, shown: bool) -> None:
-        shown = shown and ranks.index() == 0
-        redraws = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
-        self._bar = tqdm(initial=done, total=total, unit="step", mininterval=0.2, disable=not (shown and redraws))
-        self._in_lines = shown and not redraws
+        self._bar = progress_bar(shown, initial=done, total=total, unit="step", mininterval=0.2)
+        self._in_lines = shown and not is_watched()
         self._first, self._done, self._total = done, done, total
         self._started = self._printed = time.monotonic()
         self._figures: Row = {}
