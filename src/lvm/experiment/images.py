@@ -48,7 +48,8 @@ class Experiment:
             self._mirrors = [TensorBoard()] if settings.tensorboard else []
             ranks.join(self.device)
             with ranks.taking_turns():
-                self.data = _with_levels(load(settings.data, settings.size), settings)
+                data = load(settings.data, settings.size, layout=settings.layout, white=settings.white)
+            self.data = _with_levels(data, settings)
         except (
             ValueError,
             OSError,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 from lvm import ranks
 
@@ -24,6 +24,10 @@ class Settings:
     """A name (fashion-mini, sprites, mnist, fashion-mnist, cifar10, svhn, omniglot), or a path to your own."""
     size: tuple[int, int] | None = None
     """Crop and resize the images to this height and width."""
+    layout: Literal["NCHW", "NHWC", "raw"] | None = None
+    """The axes of an array where they are ambiguous. raw keeps its shape and values."""
+    white: float | None = None
+    """The value that becomes level 255, where the range is ambiguous."""
     levels: int | None = None
     """Levels of each pixel. By default colour keeps its 256, and most examples binarise grey data (2)."""
     out: Path | None = None
