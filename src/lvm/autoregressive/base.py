@@ -16,6 +16,7 @@ from lvm.nn.causal.linear import channel_order
 from lvm.nn.causal.scan import cached_scan, check_cache, from_canvas, plain_scan, to_canvas
 from lvm.nn.inputs import Shape, as_shape, check_input
 from lvm.parts import check_context
+from lvm.precision import full_precision, network_precision
 from lvm.protocols import takes_context
 from lvm.runtime import device_of, dtype_of, evaluating, has_values, seeded, widen
 
@@ -98,7 +99,8 @@ class Autoregressive(nn.Module):
         if (self.levels or 0) > 256:  # half precision would merge neighbouring levels
             dtype = torch.promote_types(dtype, torch.float32)
         net = self.net if isinstance(x, Tensor) else getattr(self.net, "_orig_mod", self.net)
-        output = net(x.to(dtype), **inputs)
+        with network_precision(x):
+            output = net(x.to(dtype), **inputs)
         expected = (len(x), self._traits.outputs, *x.shape[2:])
         if tuple(output.shape) != expected:
             raise ValueError(f"The likelihood needs parameters shaped {expected}, but got {tuple(output.shape)}.")
@@ -166,7 +168,7 @@ class Autoregressive(nn.Module):
         positions = torch.Size(shape[1:] or shape).numel()
         size = max(min(2**20 // positions, 256), 2**14 // positions, 1)
         bar = tqdm(total=out.numel(), desc="Sampling", unit_scale=True, delay=2, leave=False, disable=None)
-        with evaluating(self), bar:
+        with evaluating(self), full_precision(device), bar:
             self._check_once(inputs, floats, device)
             for start in range(0, n, size):
                 rows = slice(start, start + size)

@@ -37,7 +37,8 @@ class MADE(Autoregressive):
     Args:
         shape: the length of a vector, or (channels, height, width).
         likelihood: one of `lvm.likelihoods`. Each value has parameters of its own.
-        hidden: the width of each hidden layer. By default two layers, with a unit for each value, from 64 to 1,024.
+        hidden: the width of each hidden layer; by default two, with a unit for each value, from 64 to 4,096. With fewer
+            units than values, a value does not see all of those just before it.
         context: a number of labels, or the shape of any tensor.
         latents: the shape of z, if the model is to be a decoder.
         input_dropout: the share of earlier values that is hidden in training.
@@ -63,7 +64,7 @@ class MADE(Autoregressive):
         values = torch.Size(as_shape(shape)).numel()
         traits, given = traits_of(likelihood, (values,)), Context(context)
         conditions = given.features + (0 if latents is None else torch.Size(as_shape(latents)).numel())
-        hidden = [min(max(values, 64), 1024)] * 2 if hidden is None else hidden
+        hidden = [min(max(values, 64), 4096)] * 2 if hidden is None else hidden
         mlp = MaskedMLP(values, hidden, traits.outputs // values, context=conditions or None)
         super().__init__(_Network(mlp, traits.levels, given, input_dropout), shape, likelihood, latents=latents)
         self._checked = self._layers()

@@ -79,7 +79,7 @@ class PixelSNAIL(ImageModel):
         heads: int = 1,
         kernel_size: int = 3,
         dilations: int | Sequence[int] = 1,
-        dropout: float = 0.1,
+        dropout: float = 0.0,
         **options: Unpack[Options],
     ) -> None:
         if min(layers, convolutions, heads) < 1:

@@ -59,7 +59,7 @@ class MaskedBlock(nn.Module):
     def __init__(self, channels: int, kernel_size: int = 3, *, dilation: int = 1, context: int | None = None) -> None:
         super().__init__()
         self.conv = MaskedConv2d(channels, channels, kernel_size, dilation=dilation)
-        self.condition, self.mix = ContextBias(context, channels), pointwise(channels, channels)
+        self.condition, self.mix = ContextBias(context, channels), pointwise(channels, channels, bias=False)
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
         return x + self.mix(self.condition(self.conv(x.relu()), context).relu())
@@ -105,8 +105,10 @@ class GatedBlock(nn.Module):
         self.residual = mask == "B" and in_channels == channels
         both = 2 * channels
         self.vertical = ShiftedConv2d(in_channels, both, (reach, kernel_size), "vertical", mask, dilation=dilation)
-        self.horizontal = ShiftedConv2d(in_channels, both, (1, reach), "horizontal", mask, dilation=dilation)
-        self.link, self.mix = pointwise(both, both, bias=False), pointwise(channels, channels)
+        self.horizontal = ShiftedConv2d(
+            in_channels, both, (1, reach), "horizontal", mask, dilation=dilation, bias=False
+        )
+        self.link, self.mix = pointwise(both, both), pointwise(channels, channels, bias=False)
         self.condition_vertical, self.condition_horizontal = ContextBias(context, both), ContextBias(context, both)
 
     def forward(self, vertical: Tensor, horizontal: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -156,7 +158,10 @@ class ShiftedBlock(nn.Module):
         h = self.first(concat_elu(x))
         if self.side is not None and side is not None:
             h = h + self.side(concat_elu(side))
-        return x + F.glu(self.condition(self.second(self.dropout(concat_elu(h))), context), 1)
+        h = concat_elu(h)
+        if self.training:  # noise in memory order is quick to draw, and the same under torch.compile
+            h = self.dropout(h.movedim(1, -1)).movedim(-1, 1)
+        return x + F.glu(self.condition(self.second(h), context), 1)
 
 
 class CausalAttention(nn.Module):

@@ -40,6 +40,9 @@ class Taps:
         self.slots = depth * source.line_length + 1  # the last stays zero, and serves as padding
         reads = np.where(inside, lines % depth * source.line_length + places, self.slots - 1)
         self.reads = torch.from_numpy(reads.ravel()).to(device).split([n * len(offsets) for n in target.counts])
+        adjacent = (np.diff(reads) == 1).all(1) & (np.repeat(target.counts, target.counts) == 1)
+        self.length = len(offsets)
+        self.runs: list[int] = np.where(adjacent, reads[:, 0], -1)[target.starts].tolist()  # first slots, or else −1
         lines, places = source.locate(source.rows[source.starts], source.columns[source.starts])
         self.writes = list(zip((lines % depth * source.line_length + places).tolist(), source.counts, strict=True))
 
@@ -50,12 +53,16 @@ def ring(taps: Taps, like: Tensor) -> tuple[Step, Step]:
     buffer = like.new_zeros(batch, taps.slots, channels)
     views = {(at, n): buffer[:, at] if n == 1 else buffer[:, at : at + n] for at, n in set(taps.writes)}
     writes, reads, source, target = [views[write] for write in taps.writes], taps.reads, taps.source, taps.target
+    slices = {at: buffer[:, at : at + taps.length].flatten(1) for at in set(taps.runs) - {-1}}
+    runs = [slices.get(at) for at in taps.runs]  # taps that lie side by side need no copy
 
     def store(x: Tensor) -> None:
         view = writes[source.visit]
         view.copy_(x if view.ndim == 2 else x.view(batch, -1, channels))
 
     def gather(*stored: None) -> Tensor:
+        if (run := runs[target.visit]) is not None:
+            return run
         return buffer.index_select(1, reads[target.visit]).view(batch * target.counts[target.visit], -1)
 
     return store, gather
@@ -111,7 +118,14 @@ def attention(track: Track, heads: int, key: Tensor, value: Tensor) -> tuple[Ste
     return store, read
 
 
-def crop(known: Tensor, track: Track, batch: int) -> Step:
-    """Return a step that cuts the current positions out of a map that broadcasts to the track's grid."""
-    flat = known.expand(batch, -1, *track.size).permute(0, 2, 3, 1).flatten(1, 2)
+def gate_in(buffer: Tensor) -> Step:
+    """Return a step that applies the gated activation to a buffer, in place."""
+    a, b = buffer.chunk(2, 1)
+    return lambda: a.tanh_().mul_(b.sigmoid_())
+
+
+def crop(flat: Tensor, track: Track) -> Step:
+    """Return a step that cuts the current positions out of a (batch, positions, channels) tensor."""
+    if max(track.counts) == 1:
+        return lambda: flat.select(1, track.spans[track.visit].start)
     return lambda: flat[:, track.spans[track.visit]].flatten(0, 1)

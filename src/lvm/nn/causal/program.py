@@ -14,7 +14,7 @@ from lvm.nn.causal.caches import Step
 from lvm.nn.causal.operations import Window
 from lvm.nn.causal.schedule import Track, slope_for
 from lvm.nn.causal.symbol import CacheError, substitute
-from lvm.nn.causal.tape import ALONG, ATTEND, CONV, LINEAR, UPSAMPLE, Node, Stage, Tape
+from lvm.nn.causal.tape import ALONG, ATTEND, CONV, GATE, LINEAR, UPSAMPLE, Node, Stage, Tape
 
 
 class _Instruction(NamedTuple):
@@ -41,10 +41,7 @@ class Program:
             raise CacheError(
                 f"its masks order {len(self.degrees)} colours or entries, but the data has {self.channels}"
             )
-        live = {tape.output}
-        for node in reversed(tape.nodes):
-            live.update(node.inputs if node in live else ())
-        nodes = [node for node in tape.nodes[1:] if node in live]
+        nodes, self.uses = tape.simplified(), tape.uses()
         attends = any(node.function is ATTEND for node in nodes)
         self.slope = None if attends else slope_for((n.args[3] for n in nodes if n.function is CONV), self.size[1])
         self.values: list[Any] = []
@@ -53,9 +50,9 @@ class Program:
         self.taps: dict[tuple[Any, ...], caches.Taps] = {}
         self.stores: list[int] = []
         self.products: list[caches.ByColour] = []
-        self.pixels = pixels = self._track(Stage.PIXEL, 1)
-        current = self._emit(lambda: canvas[:, pixels.spans[pixels.visit]].flatten(0, 1), [], Stage.VALUE, 1)
-        self.places = {tape.input: current}
+        self.buffers: dict[Node, Tensor] = {}  # where the products for a single position are written
+        self.pixels = self._track(Stage.PIXEL, 1)
+        self.places = {tape.input: self._emit(caches.crop(canvas, self.pixels), [], Stage.VALUE, 1)}
         for node in nodes:
             self.places[node] = self._translate(node, self._stage(node))
         self.output = self._fetch(tape.output, Stage.PIXEL)
@@ -128,7 +125,8 @@ class Program:
             (known,) = item.args
             if known.shape[2:] == (1, 1) and len(set(track.counts)) == 1:
                 return self._hold(known.flatten(1).expand(self.batch, -1).repeat_interleave(track.counts[0], 0))
-            return self._emit(caches.crop(known, track, self.batch), [], stage, item.scale)
+            flat = known.expand(self.batch, -1, *track.size).permute(0, 2, 3, 1).flatten(1, 2)
+            return self._emit(caches.crop(flat, track), [], stage, item.scale)
         if self._stage(item) > Stage.ROW or stage == Stage.ROW:
             return self.places[item]
         batch, width = self.batch, track.size[1]
@@ -146,7 +144,11 @@ class Program:
             late = max(key.stage, value.stage, Stage.PIXEL)
             self.stores.append(self._emit(store, [self._fetch(key, late), self._fetch(value, late)], late, node.scale))
             return self._emit(read, [self._fetch(query, stage)], stage, node.scale)
-        if len(node.inputs) == sum(isinstance(argument, Node) for argument in node.args):
+        if node.function is GATE and node.args[0] in self.buffers and self.uses[node.args[0]] == 1:
+            return self._emit(caches.gate_in(self.buffers[node.args[0]]), [], stage, node.scale)
+        if node.function is torch.cat and all(isinstance(part, Node) for part in node.args[0]):
+            step, arguments = (lambda *parts: torch.cat(parts, *node.args[1:], **node.kwargs)), node.inputs
+        elif len(node.inputs) == sum(isinstance(argument, Node) for argument in node.args):
             step, arguments = partial(node.function, **node.kwargs), list(node.args)
         else:
             step, arguments = partial(_call_nested, node), node.inputs
@@ -166,9 +168,12 @@ class Program:
                 caches.ByColour(matrix, weight.new_zeros(len(weight)) if bias is None else bias, passes)
             )
             return self._emit(self.products[-1], [place], stage, node.scale)
-        if bias is None:
-            return self._emit(torch.mm, [place, self._hold(matrix)], stage, node.scale)
-        return self._emit(torch.addmm, [self._hold(bias), place, self._hold(matrix)], stage, node.scale)
+        step: Step = torch.mm if bias is None else torch.addmm
+        if stage == Stage.PIXEL and self.slope is None:
+            self.buffers[node] = matrix.new_empty(self.batch, len(weight))
+            step = partial(step, out=self.buffers[node])
+        added = [] if bias is None else [self._fetch(bias, stage)]
+        return self._emit(step, [*added, place, self._hold(matrix)], stage, node.scale)
 
     def _gather(self, node: Node, window: Window, stage: Stage) -> int:
         source = node.args[0]

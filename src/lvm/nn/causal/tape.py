@@ -5,6 +5,7 @@ coordinates) is computed then, as usual. The rest becomes a list of nodes, which
 channels) matrices.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -21,7 +22,9 @@ from lvm.nn.causal.operations import Degrees, Window
 from lvm.nn.causal.symbol import CacheError, Symbol, find, substitute
 
 CONV, UPSAMPLE, LINEAR = map(unwrap, (operations.causal_conv, operations.causal_upsample, operations.masked_linear))
-ATTEND, ALONG, EMBED = map(unwrap, (operations.attend, operations.along, operations.embed_levels))
+ATTEND, ALONG, EMBED, GATE = map(
+    unwrap, (operations.attend, operations.along, operations.embed_levels, operations.gate)
+)
 
 
 class Stage(IntEnum):
@@ -64,7 +67,7 @@ def agree(found: Tensor, expected: Tensor) -> bool:
     """Return whether two ways to compute a tensor differ by no more than rounding can explain."""
     if found.shape != expected.shape or not expected.is_floating_point():
         return torch.equal(found, expected)
-    rough = expected.device.type != "cpu" or expected.element_size() < 4  # a GPU may convolve in TF32
+    rough = expected.device.type != "cpu" or expected.element_size() < 4  # a GPU may multiply in TF32
     tolerance = (3e-2 if rough else 1e-3) * expected.nan_to_num(0, 0, 0).abs().max().item()
     return torch.allclose(found, expected, rtol=0, atol=tolerance, equal_nan=True)
 
@@ -96,7 +99,7 @@ class Tape:
         name = getattr(function, "__name__", repr(function))
         if name.endswith("_like") or (name in ("to", "type_as", "expand_as") and not isinstance(args[0], Symbol)):
             return function(*_tensors(args), **_tensors(kwargs))
-        if name == "contiguous":
+        if name == "contiguous" or ("dropout" in name and kwargs.get("training") is False):
             return args[0]
         if function is torch.conv2d:
             return self.record(CONV, _as_causal(*args, **kwargs), {})
@@ -110,6 +113,27 @@ class Tape:
         if isinstance(args[0], Symbol):
             args[0].node, args[0].tensor = result.node, result.tensor
         return result
+
+    def simplified(self) -> list[Node]:
+        """Return the operations that the output needs. A term added to an unbiased convolution becomes its bias."""
+        uses = self.uses()
+        for node in uses:
+            if node.function in (Tensor.__add__, Tensor.add, torch.add) and len(node.inputs) == 2 and not node.kwargs:
+                for conv, other in (node.args, node.args[::-1]):
+                    alone = conv.function is CONV and conv.args[2] is None and uses[conv] == 1
+                    alike = conv.like.shape == node.like.shape and conv.like.dtype == other.like.dtype
+                    if alone and alike and conv.stage == node.stage <= Stage.PIXEL:
+                        node.function, node.args = CONV, (*conv.args[:2], other, *conv.args[3:])
+                        break
+        uses = self.uses()
+        return [node for node in self.nodes[1:] if node in uses]
+
+    def uses(self) -> Counter[Node]:
+        """Return how often each node that the output needs is read."""
+        uses = Counter([self.output])
+        for node in reversed(self.nodes):
+            uses.update(node.inputs if node in uses else ())
+        return uses
 
     def _add(self, node: Node, tensor: Tensor) -> Symbol:
         node.like = tensor.new_zeros(()).expand(tensor.shape)
@@ -180,7 +204,7 @@ class Tape:
             trial = function(*trial_args, **trial_kwargs)
         except (RuntimeError, IndexError, ValueError) as error:
             raise refusal from error
-        if args and isinstance(args[0], Symbol) and trial is trial_args[0] and name.startswith(("dropout", "to")):
+        if args and isinstance(args[0], Symbol) and trial is trial_args[0] and name == "to":
             return args[0]
         parts = trial if isinstance(trial, tuple | list) else [trial]
         rows = batch * (torch.Size(size).numel() if self.verify else 1)
