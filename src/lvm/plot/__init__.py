@@ -8,6 +8,7 @@ from lvm.plot.canvas import figure, grid, save
 from lvm.plot.codes import code_usage
 from lvm.plot.history import curves
 from lvm.plot.models import decodings, interpolations, reconstructions, samples, traversals
+from lvm.plot.receptive_field import receptive_field
 
 __all__ = [
     "code_usage",
@@ -16,6 +17,7 @@ __all__ = [
     "figure",
     "grid",
     "interpolations",
+    "receptive_field",
     "reconstructions",
     "samples",
     "save",
