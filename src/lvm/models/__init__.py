@@ -3,6 +3,8 @@
 from lvm.models.auto_encoder import AutoEncoder
 from lvm.models.base import LatentBase
 from lvm.models.convolutional import conv_hierarchy
+from lvm.models.dequantized import Dequantized
+from lvm.models.flowpp import FlowNoise, FlowPP
 from lvm.models.stacked import StackedVAE
 from lvm.models.top_down import TopDownLayer, TopDownVAE
 from lvm.models.vae import VAE
@@ -14,6 +16,9 @@ __all__ = [
     "VQVAE",
     "VQVAE2",
     "AutoEncoder",
+    "Dequantized",
+    "FlowNoise",
+    "FlowPP",
     "LatentBase",
     "StackedVAE",
     "TopDownLayer",

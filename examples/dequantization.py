@@ -1,0 +1,71 @@
+"""A compact Flow++ (Ho et al., 2019) with uniform or variational dequantization. Grey data keeps its 256 levels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import lvm
+
+
+@dataclass
+class Settings(lvm.experiment.Settings):
+    default_steps = 1200
+    binarize_grey = False
+
+    noise: Literal["variational", "uniform"] = "variational"
+    """Fill each pixel's cell with noise from a flow that reads the image, or evenly."""
+    couplings: int = 6
+    channels: int = 32
+    """The width of each coupling's network."""
+    blocks: int = 1
+    """Gated residual blocks in each coupling's network."""
+    levels: int | None = None
+    """Levels of each pixel, such as 32 for 5 bits. By default the data keeps its own, grey data too."""
+    batch_size: int = 16
+    lr: float = 1.5e-2
+    """Adam's peak learning rate. It rises for the first 5% of the run, and falls to 0 on a cosine."""
+    valid_size: int | None = 300
+    eval_samples: int = 8
+    """Draws of noise for each test example. 1 gives the plain bound."""
+
+
+def make_model(
+    shape: Sequence[int],
+    levels: int,
+    noise: str = "variational",
+    couplings: int = 6,
+    channels: int = 32,
+    blocks: int = 1,
+) -> lvm.Dequantized:
+    density = lvm.FlowPP(shape, couplings=couplings, channels=channels, blocks=blocks)
+    return lvm.Dequantized(density, levels, lvm.FlowNoise(shape, levels) if noise == "variational" else None)
+
+
+def warm_cosine(progress: float) -> float:
+    return min(1.0, 0.1 + 18 * progress) * lvm.training.cosine(progress)
+
+
+def main(settings: Settings) -> None:
+    experiment = lvm.experiment.Experiment("dequantization", settings)
+    data = experiment.data
+    if data.levels is None or len(data.shape) != 3:
+        raise SystemExit(f"error: Flow++ needs images of whole levels, got {experiment.form} data shaped {data.shape}.")
+    model = experiment.build(
+        make_model,
+        shape=data.shape,
+        levels=data.levels,
+        noise=settings.noise,
+        couplings=settings.couplings,
+        channels=settings.channels,
+        blocks=settings.blocks,
+    )
+    experiment.fit(lvm.ELBO(model), schedule=warm_cosine, clip=1.0)
+
+    # With one draw, the estimate is the bound that was trained, which papers on flows report.
+    bound = lvm.log_likelihood(model, experiment.test, samples=1, seed=settings.seed)
+    print(f"Test, {settings.noise} noise: {bound}")
+    experiment.report(model, noise=settings.noise, elbo_bits_per_dim=bound.bits_per_dim)
+
+
+if __name__ == "__main__":
+    lvm.experiment.launch(main, Settings)
