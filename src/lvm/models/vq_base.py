@@ -12,12 +12,13 @@ from torch.distributions import Distribution
 from lvm.batching import Examples, batches, check_levels, for_model
 from lvm.distributions import check_pixels, to_unit
 from lvm.models.base import LatentBase, part_penalties, repeat_context
-from lvm.models.vq_parts import check_prior, mark_of, prior_sample
+from lvm.models.vq_parts import check_prior, checksum, prior_sample
 from lvm.nn import Rescale
 from lvm.parts import check_context, exact_log_prob
+from lvm.precision import full_precision
 from lvm.protocols import Inference, Joint, Layers, Proposal, takes_context
-from lvm.quantizers import Quantized, code_usage
-from lvm.runtime import device_of, dtype_of, evaluating, free_to_read, has_values, seeded, widen
+from lvm.quantizers import CodeUsage, Quantized, code_usage
+from lvm.runtime import device_of, dtype_of, evaluating, free_to_read, has_values, seeded
 
 
 class Autoencoded(NamedTuple):
@@ -57,7 +58,7 @@ class QuantizedBase(LatentBase):
     encoder: nn.Module
     prior: nn.Module | None
     prior_mark: Tensor
-    """A trace of the prior's weights as they were at the last training step."""
+    """The checksum of the prior's weights at the last training step, or 0."""
     code_shape: tuple[int, ...]
     """The shape of one example's codes, as the prior sees them."""
 
@@ -68,7 +69,7 @@ class QuantizedBase(LatentBase):
                 raise TypeError(f"The {role} must be an nn.Module, got {part!r}.")
             self.add_module(role, part)
         self.code_shape, self.prior = code_shape, prior
-        self.prior_mark = nn.Buffer(mark_of(None, torch.empty(0)))
+        self.prior_mark = nn.Buffer(torch.zeros((), dtype=torch.int64))
         self._check_prior()
 
     def codebooks(self) -> dict[str, tuple[int, int]]:
@@ -87,7 +88,7 @@ class QuantizedBase(LatentBase):
         """Encode, quantize and decode, with gradients. In training mode the codebooks learn. `lvm.VQLoss` calls it."""
         check_context(self, context, len(x))
         if self.training:
-            self.prior_mark.copy_(mark_of(self.prior, self.prior_mark))
+            self.prior_mark.copy_(checksum(self.prior, self.prior_mark.device))
         z, levels = self.quantize(self._rescaled(x), context)
         codes = self._join(levels)
         parts = [part for part in self.children() if part is not self.prior]
@@ -111,6 +112,13 @@ class QuantizedBase(LatentBase):
         if not codes:
             raise ValueError("The data has no examples.")
         return (torch.cat(codes), torch.cat(labels)) if labels else torch.cat(codes)
+
+    def code_usage(self, data: Examples) -> dict[str, CodeUsage]:
+        """Return how the data uses each level's codebook, under the name "codes", or "codes_top" and "codes_bottom"."""
+        encoded, books = self.encode_all(data), self.codebooks()
+        codes = encoded if isinstance(encoded, Tensor) else encoded[0]
+        levels = dict(zip(books, codes.flatten(1).split([count for _, count in books.values()], 1), strict=True))
+        return {f"codes{name}": code_usage(levels[name], size) for name, (size, _) in books.items()}
 
     def decode(self, z: Any, context: Tensor | None = None) -> Distribution:
         """Return p(x | codes) in eval mode. It takes integer codes, or the floats that `embed` gives."""
@@ -179,7 +187,7 @@ class QuantizedBase(LatentBase):
             check_context(self, context, len(x))
         if free_to_read(x) and self.levels is not None:
             check_pixels(x, self.levels)
-        with evaluating(self):
+        with evaluating(self), full_precision(x.device):
             z, levels = self.quantize(self._rescaled(x), context)
         if free_to_read(z) and not z.isfinite().all():
             raise ValueError("The encoder gave values that are not finite, which have no codes. Check the data.")
@@ -211,9 +219,13 @@ class QuantizedBase(LatentBase):
     def _codes_need_context(self) -> bool:
         return any(takes_context(part) for part in self.children() if part not in (self.prior, self.decoder))
 
+    @property
+    def _floats(self) -> torch.dtype:
+        return torch.promote_types(dtype_of(self), torch.float32)
+
     def _rescaled(self, x: Tensor) -> Tensor:
         """Map pixels onto −1..1, unless the encoder does that itself."""
-        x = x.to(dtype_of(self))
+        x = x.to(self._floats)
         itself = any(isinstance(module, Rescale) for module in self.encoder.modules())
         return x if self.levels is None or itself else to_unit(x, self.levels)
 
@@ -224,16 +236,16 @@ class QuantizedBase(LatentBase):
 
     def _point(self, codes: Tensor) -> Distribution:
         def score(value: Tensor) -> Tensor:
-            return (value == codes).flatten(1 - codes.ndim).all(-1).to(widen(self.prior_mark).dtype).log()
+            return (value == codes).flatten(1 - codes.ndim).all(-1).to(self._floats).log()
 
         return _OverCodes(codes.shape, score)
 
     def _uniform(self, codes: Tensor) -> Tensor:
         nats = sum(count * math.log(size) for size, count in self.codebooks().values())
-        return widen(self.prior_mark).new_full(codes.shape[:1], -nats)
+        return codes.new_full(codes.shape[:1], -nats, dtype=self._floats)
 
     def _prior_is_stale(self) -> Tensor:
-        return (self.prior_mark[0] >= 0) & (mark_of(self.prior, self.prior_mark) == self.prior_mark).all()
+        return (self.prior_mark != 0) & (self.prior_mark == checksum(self.prior, self.prior_mark.device))
 
     def _check_prior(self) -> None:
         sizes = {size for size, _ in self.codebooks().values()}

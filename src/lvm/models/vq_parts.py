@@ -8,23 +8,23 @@ import torch
 from torch import Tensor, nn
 
 from lvm.parts import call
+from lvm.precision import network_precision
 from lvm.protocols import levels_of, takes_context
 from lvm.quantizers import Quantized, look_up
 from lvm.quantizers.codes import checked_indices
-from lvm.runtime import dtype_of, evaluating
-
-_MARKS = 16
+from lvm.runtime import dtype_of, evaluating, widen
 
 
 def run(network: nn.Module, x: Tensor, context: Tensor | None) -> Tensor:
-    """Call a network in its own dtype, and refuse an output that is no tensor."""
-    output = call(network, x.to(dtype_of(network, default=x.dtype)), context=context)
+    """Call a network in its own dtype, and return its output in at least float32."""
+    with network_precision(x):
+        output = call(network, x.to(dtype_of(network, default=x.dtype)), context=context)
     if not isinstance(output, Tensor):
         raise TypeError(
             f"A VQ-VAE's {type(network).__name__} must return a tensor (batch, dim, ...), got a "
             f"{type(output).__name__}. Pass a plain network, such as lvm.nn.ConvEncoder(..., spatial=True)."
         )
-    return output
+    return widen(output)
 
 
 def grid_of(network: nn.Module, given: Sequence[int] | None, argument: str) -> tuple[int, ...]:
@@ -103,11 +103,8 @@ def prior_sample(prior: Any, shape: tuple[int, ...], context: Tensor | None, opt
 
 
 @torch.no_grad()
-def mark_of(prior: nn.Module | None, like: Tensor) -> Tensor:
-    """Return the largest magnitudes of some of a prior's parameters, padded with −1.
-
-    Fitting changes them. Unlike a sum or a hash they are exact on every device, and follow a change of dtype.
-    """
-    parameters = [] if prior is None else [parameter for parameter in prior.parameters() if parameter.numel()]
-    peaks = [parameter.abs().amax().to(like) for parameter in parameters[:: -(len(parameters) // _MARKS + 1)]]
-    return torch.stack(peaks + [like.new_full((), -1.0)] * (_MARKS - len(peaks)))
+def checksum(prior: nn.Module | None, device: torch.device) -> Tensor:
+    """Sum the bits of a prior's weights as integers, which is exact on every device. It is 0 if there are none."""
+    weights = [] if prior is None else [weight.flatten().to(device, torch.float32) for weight in prior.parameters()]
+    bits = torch.cat([torch.empty(0, dtype=torch.float32, device=device), *weights]).view(torch.int32)
+    return bits.sum() + len(bits)

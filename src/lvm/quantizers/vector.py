@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, distributed, nn
 
+from lvm import ranks
 from lvm.functional import sum_trailing
 from lvm.quantizers.codes import Quantized, look_up, nearest_code
 from lvm.runtime import widen
@@ -136,11 +137,10 @@ class VectorQuantizer(nn.Module):
         points = torch.randperm(self.codes, device=weights.device) + weights.new_empty(self.codes).uniform_()
         rows = torch.searchsorted(cumulative, points * (cumulative[-1] / self.codes)).clamp(max=len(vectors) - 1)
         drawn, found = vectors.index_select(0, rows), weights.index_select(0, rows) > 0
-        if not _is_distributed():
+        if ranks.count() == 1:
             return drawn, found
         # Each code takes the vector of one process, chosen at random among those that have one.
-        world, rank = distributed.get_world_size(), distributed.get_rank()
-        bids = (torch.randint_like(rows, 1, 2**30) * world + rank) * found
+        bids = (torch.randint_like(rows, 1, 2**30) * ranks.count() + ranks.index()) * found
         best = bids.clone()
         distributed.all_reduce(best, distributed.ReduceOp.MAX)
         return _summed(drawn.where((found & (bids == best))[:, None], 0.0)), best > 0
@@ -169,12 +169,8 @@ class _Snap(torch.autograd.Function):
         return offsets.mul_(-2 * for_vectors[:, None]).add_(values), to_codebook, None
 
 
-def _is_distributed() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
-
-
 def _summed(tensor: Tensor) -> Tensor:
     """Sum a tensor over all processes, in place."""
-    if _is_distributed():
+    if ranks.count() > 1:
         distributed.all_reduce(tensor)
     return tensor

@@ -1,0 +1,76 @@
+"""The codebook's training step: its time beside vector-quantize-pytorch's, and its memory on a million vectors.
+
+A step is a forward pass with the EMA update, and a backward pass to the input.
+"""
+
+import resource
+import sys
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+from timing import interleaved
+from torch import Tensor, nn
+
+import lvm
+
+
+@dataclass
+class Settings:
+    parts: tuple[Literal["memory", "speed"], ...] = ("memory", "speed")
+    rounds: int = 7
+    """Timed steps of each library, of which the median counts."""
+    dim: int = 32
+    """The length of the million vectors."""
+    device: str = "auto"
+    quick: bool = False
+    """A smoke run on few vectors."""
+
+
+def step(quantizer: nn.Module, z: Tensor) -> None:
+    values, _, loss = quantizer(z)
+    torch.autograd.grad(values.sum() + loss.sum(), z)
+
+
+def peak_megabytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def memory(vectors: int, dim: int, device: torch.device) -> None:
+    before = peak_megabytes(device)
+    step(lvm.VectorQuantizer(16_384, dim).to(device), torch.randn(vectors, dim, device=device, requires_grad=True))
+    print("| Vectors | Codes | Peak | Of which Python and torch | Input, output and gradient |\n" + "|---" * 5 + "|")
+    print(f"| {vectors:,} | 16,384 of {dim} | {peak_megabytes(device):.0f} MB | {before:.0f} MB ", end="")
+    print(f"| 3 × {4 * vectors * dim / 1e6:.0f} MB |\n")
+
+
+def speed(side: int, rounds: int, device: torch.device) -> None:
+    from vector_quantize_pytorch import VectorQuantize
+
+    print(
+        "| Vectors | Codes | lvm | vector-quantize-pytorch | The same without its rotation trick |\n" + "|---" * 5 + "|"
+    )
+    for codes, dim in ((512, 64), (8192, 32)):
+        z = torch.randn(8, dim, side, side, device=device, requires_grad=True)
+        peer = partial(VectorQuantize, dim=dim, codebook_size=codes, accept_image_fmap=True)
+        quantizers = {"lvm": lvm.VectorQuantizer(codes, dim), "default": peer(), "plain": peer(rotation_trick=False)}
+        jobs = {name: partial(step, quantizer.to(device), z) for name, quantizer in quantizers.items()}
+        ours, *theirs = interleaved(jobs, rounds).values()
+        cells = " | ".join(f"{1000 * seconds:.0f} ms ({seconds / ours:.1f}×)" for seconds in theirs)
+        print(f"| {8 * side**2:,} | {codes:,} of {dim} | {1000 * ours:.1f} ms | {cells} |")
+
+
+def main(settings: Settings) -> None:
+    torch.manual_seed(0)
+    device = lvm.training.pick_device(settings.device)
+    if "memory" in settings.parts:  # first, since a process's peak cannot be reset
+        memory(2000 if settings.quick else 1_000_000, settings.dim, device)
+    if "speed" in settings.parts:
+        speed(*((8, 1) if settings.quick else (32, settings.rounds)), device)
+
+
+if __name__ == "__main__":
+    lvm.experiment.launch(main, Settings)
