@@ -8,9 +8,8 @@ from torch.distributions import Bernoulli, Categorical, Distribution, Independen
 from torch.nn import functional as F
 
 from lvm.distributions.pixels import draw_index
-from lvm.nn import Rescale
+from lvm.encoders import Encoder
 from lvm.nn.inputs import Shape, as_shape
-from lvm.parts import NetworkPart
 from lvm.runtime import widen
 
 
@@ -58,15 +57,11 @@ def _joined(factors: Distribution, batch_axes: int) -> Distribution:
     return Independent(factors, len(factors.batch_shape) - batch_axes, validate_args=False)
 
 
-class _LogitEncoder(NetworkPart):
-    def __init__(self, net: nn.Module, levels: int | None = None) -> None:
-        super().__init__(net)
-        self.rescale = nn.Identity() if levels is None else Rescale(levels)
-
+class _LogitEncoder(Encoder):
     def logits(self, x: Tensor, context: Tensor | None) -> Tensor:
-        output = self.run(self.rescale(x), context)
+        output = self.run(x, context)
         if output.ndim < 2:
-            raise ValueError(f"{type(self).__name__} expects logits shaped (batch, ...), got {tuple(output.shape)}.")
+            raise self.wrong_output(output, "logits shaped (batch, ...)")
         return output
 
 
@@ -75,7 +70,7 @@ class BernoulliEncoder(_LogitEncoder):
 
     Args:
         net: returns one logit for each latent.
-        levels: if given, pixels with so many levels are mapped onto −1..1 first. Give it for all but binary data.
+        levels: as for `GaussianEncoder`.
 
     Example:
         >>> BernoulliEncoder(nn.Linear(5, 3))(torch.zeros(4, 5)).sample().shape
@@ -91,7 +86,7 @@ class CategoricalEncoder(_LogitEncoder):
 
     Args:
         net: returns logits shaped like the latents, with the classes on the last axis.
-        levels: if given, pixels with so many levels are mapped onto −1..1 first. Give it for all but binary data.
+        levels: as for `GaussianEncoder`.
 
     Example:
         >>> from lvm.nn import MLP

@@ -89,7 +89,7 @@ def annealed_log_likelihood(
     """Estimate log p(x) of each example by annealed importance sampling, with Hamiltonian moves.
 
     The estimate of p(x) is unbiased, so its log is a lower bound in expectation. It tightens with ``steps`` even where
-    the encoder is poor. A pilot run tunes the step for each example and temperature to accept 65% of moves. Memory
+    the encoder is poor. A pilot run tunes the step for each example and temperature towards 65% acceptance. Memory
     grows with none of the steps, the chains and the data. The latents must be real and unconstrained.
     Neal (2001), "Annealed Importance Sampling"; Wu et al. (2017), "On the Quantitative Analysis of Decoder-Based
     Generative Models".

@@ -42,7 +42,7 @@ class Choices(NamedTuple):
             return (index.unsqueeze(-1) == torch.arange(self.number, device=index.device)).to(self.dtype)
         return (index + self.lowest).to(self.dtype)
 
-    def index(self, latents: Tensor) -> Tensor:
+    def indices(self, latents: Tensor) -> Tensor:
         """Undo `latents`."""
         return latents.argmax(-1) if self.one_hot else latents.long() - self.lowest
 

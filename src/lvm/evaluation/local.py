@@ -21,12 +21,24 @@ from lvm.protocols import Inference
 _SAMPLES = 8  # for each example in each step
 
 
+class _Adam:
+    """Turns gradients into steps of about 1, with a short memory, since their size changes fast here."""
+
+    steps, momentum, power = 0, 0.0, 0.0
+
+    def __call__(self, gradient: Any) -> Tensor:
+        self.steps += 1
+        self.momentum = self.momentum + (gradient - self.momentum) * max(0.2, 1 / self.steps)
+        self.power = self.power + (gradient.square() - self.power) * max(0.05, 1 / self.steps)
+        return self.momentum / (self.power**0.5 + 1e-3)
+
+
 class _Real:
     """Shifts and rescales draws of a real layer, in units of their spread, so that one learning rate suits all."""
 
     def __init__(self, draws: Tensor) -> None:
         self.spread, self.centre = torch.std_mean(draws, 0)
-        self.parameter = self.centre.new_zeros(2, *self.centre.shape)
+        self.parameter, self.adam = self.centre.new_zeros(2, *self.centre.shape), _Adam()
 
     def draw(self, samples: int, given: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
         """Move the given draws with their log q, or else draws of a Gaussian with the same moments."""
@@ -37,19 +49,47 @@ class _Real:
         (z, log_q), (shift, log_scale) = given, self.parameter
         return z + self.spread * shift + (z - self.centre) * log_scale.expm1(), log_q - sum_trailing(log_scale)
 
+    def update(self, rate: float) -> None:
+        """Follow the parameter's gradient. The shift moves in units of the present scale."""
+        change = rate * self.adam(self.parameter.grad)
+        change[0] *= self.parameter[1].exp()
+        self.parameter = self.parameter + change
+
 
 class _Finite:
     """Free logits for each variable of a discrete layer, which start at the smoothed frequencies of some draws."""
 
-    def __init__(self, draws: Tensor, choices: Choices) -> None:
-        index = choices.index(draws).movedim(0, -1)
-        counts = torch.full((*index.shape[:-1], choices.number), 1 / choices.number, device=index.device)
-        self.choices, self.parameter = choices, counts.scatter_add(-1, index, counts.new_ones(index.shape)).log()
+    def __init__(self, draws: Tensor, choices: Choices, like: Tensor) -> None:
+        self.choices, self.adam = choices, _Adam()
+        self.parameter = (self._sums(draws, like.new_ones(draws.shape[:2])) + 1 / choices.number).log()
+
+    def _sums(self, draws: Tensor, values: Tensor) -> Tensor:
+        """Sum values shaped (samples, batch) over the samples in which each variable made each choice."""
+        index = self.choices.indices(draws)
+        values = values.reshape(values.shape + (1,) * (index.ndim - 2)).expand(index.shape)
+        zeros = values.new_zeros(*index.shape[1:], self.choices.number)
+        return zeros.scatter_add(-1, index.movedim(0, -1), values.movedim(0, -1))
 
     def draw(self, samples: int, given: None) -> tuple[Tensor, Tensor]:
-        index = draw_index(self.parameter.detach(), (samples,))
+        index = draw_index(self.parameter, (samples,))
         log_q = self.parameter.log_softmax(-1).gather(-1, index.movedim(0, -1)).movedim(-1, 0)
         return self.choices.latents(index), sum_trailing(log_q, 2)
+
+    def update(self, draws: Tensor, log_weights: Tensor, rate: float, explore: bool) -> None:
+        """Follow the score-function gradient, with the samples' mean as the baseline.
+
+        That favours what is already likely, so the first fair choice to be drawn could crowd out a better one. While
+        exploring, each choice moves by its mean advantage instead, and one that was not drawn as far as the best.
+        """
+        spread, mean = torch.std_mean(log_weights, 0)
+        advantages = self._sums(draws, log_weights - mean)
+        if explore:
+            counts = self._sums(draws, torch.ones_like(log_weights))
+            change = (advantages / counts.clamp(min=1.0)).movedim(0, -1).div(spread.clamp(min=1.0)).movedim(-1, 0)
+            change = change.where(counts > 0, change.amax(-1, keepdim=True))
+        else:
+            change = self.adam(advantages)
+        self.parameter = self.parameter + rate * change
 
 
 class LocalPosterior:
@@ -60,6 +100,7 @@ class LocalPosterior:
     """
 
     def __init__(self, model: Any, x: Tensor, context: Tensor | None, at_once: int) -> None:
+        x, context = x.clone(), None if context is None else context.clone()  # they may come from inference mode
         self.model, self.x, self.context, self.encoding = model, x, context, model.observe(x, context)
         draw = sampler(model, "encoder", x, context)
         drawn = draw(1)
@@ -72,7 +113,7 @@ class LocalPosterior:
                     "Per-example inference needs latents that are real and unconstrained, or whose prior states a "
                     f"finite support, but layer {len(self.layers) + 1} has support {constraint}."
                 )
-            self.layers.append(_Real(draws) if choices is None else _Finite(draws, choices))
+            self.layers.append(_Real(draws) if choices is None else _Finite(draws, choices, drawn.log_weights))
 
     def infer(self, samples: int = 1) -> Inference:
         """Draw latents and score them, like ``model.infer``. With gradients on, log p trains the model's p."""
@@ -87,31 +128,31 @@ class LocalPosterior:
         return Inference(latents, joint.log_likelihood, joint.log_prior, log_q)
 
     def optimise(self, steps: int, counts: list[int], lr: float) -> None:
-        """Climb each example's ELBO by Adam, and keep the mean of the second half of the way, which has less noise."""
-        parameters = [layer.parameter.requires_grad_() for layer in self.layers]
-        optimizer, means = torch.optim.Adam(parameters, lr, (0.8, 0.95)), [item.clone() for item in parameters]
+        """Climb each example's ELBO, and keep the mean of the second half of the way, which has less noise."""
+        means = [layer.parameter.clone() for layer in self.layers]
         for step in range(steps):
-            optimizer.param_groups[0]["lr"] = lr * (1 - step / steps)
-            optimizer.zero_grad()
-            with torch.enable_grad():
-                for count in counts:
-                    (-self._surrogate(count)).backward(inputs=parameters)
-            optimizer.step()
-            torch._foreach_lerp_(means, parameters, 1 / max(step + 1 - steps // 2, 1))
-        for layer, mean in zip(self.layers, means, strict=True):
+            self._step(counts, lr * (1 - step / steps), explore=step < steps / 3)
+            for mean, layer in zip(means, self.layers, strict=True):
+                mean.lerp_(layer.parameter, 1 / max(step + 1 - steps // 2, 1))
+        for mean, layer in zip(means, self.layers, strict=True):
             layer.parameter = mean
 
-    def _surrogate(self, samples: int) -> Tensor:
-        """Pathwise for real layers; for discrete ones the score function, with the other samples as its baseline."""
-        inference = self.infer(samples)
-        scores = [
-            q for q, layer in zip(inference.log_posterior, self.layers, strict=True) if isinstance(layer, _Finite)
-        ]
-        log_weights = inference.log_weights
-        if not scores:
-            return log_weights.sum()
-        signal = (log_weights - log_weights.mean(0)).detach() * samples / (samples - 1)
-        return (log_weights + (1 + signal) * torch.stack(scores).sum(0)).sum()
+    def _step(self, counts: list[int], rate: float, explore: bool) -> None:
+        free = [layer.parameter.requires_grad_() for layer in self.layers if isinstance(layer, _Real)]
+        chunks = []
+        for count in counts:
+            with torch.set_grad_enabled(bool(free)):
+                inference = self.infer(count)
+                log_weights = inference.log_weights
+                if free:
+                    log_weights.sum().backward(inputs=free)
+            chunks.append((log_weights, *inference.latents))
+        log_weights, *latents = map(torch.cat, zip(*chunks, strict=True))
+        for layer, z in zip(self.layers, latents, strict=True):
+            if isinstance(layer, _Real):
+                layer.update(rate)
+            else:
+                layer.update(z, log_weights, rate, explore)
 
 
 def _check(model: nn.Module, steps: int, samples: int, lr: float) -> None:
@@ -136,14 +177,14 @@ def local_posterior(
         model: a model whose layers are real and unconstrained, or have finitely many values.
         x: the batch, on the model's device.
         context: its context, if the model is conditional.
-        steps: of Adam.
+        steps: of the optimiser.
         samples: for each example in each step.
-        lr: the first learning rate, in standard deviations of the encoder or in logits. It falls linearly to 0.
+        lr: the first learning rate, in standard deviations or in logits. It falls linearly to 0.
         seed: fixes the noise, without touching torch's own random state.
     """
     _check(model, steps, samples, lr)
     with differentiating(model, seed):
-        posterior = LocalPosterior(model, x.clone(), context, samples)
+        posterior = LocalPosterior(model, x, context, samples)
         posterior.optimise(steps, [samples], lr)
     return posterior
 
@@ -202,9 +243,9 @@ def amortisation_gap(
         sampler(model, "encoder", x, context)(1)
 
     with differentiating(model, seed):
-        for x, context, (at_once, *_) in sweep(model, data, _SAMPLES, probe, "inference" if progress else None):
-            posterior, chunk = LocalPosterior(model, x, context, at_once), max(at_once, 2)
-            posterior.optimise(steps, [chunk] * math.ceil(_SAMPLES / chunk), lr)
+        for x, context, counts in sweep(model, data, _SAMPLES, probe, "inference" if progress else None):
+            posterior, at_once = LocalPosterior(model, x, context, counts[0]), counts[0]
+            posterior.optimise(steps, counts, lr)
             draws = (sampler(model, "encoder", x, context), posterior.infer)
             old, new = (_bounds(draw, samples, at_once) for draw in draws)
             trial = [_bounds(draw, math.ceil(samples / 4), at_once)[0] for draw in draws]  # on draws of its own
@@ -221,7 +262,7 @@ def amortisation_gap(
 
 def _bounds(draw: Callable[[int], Any], samples: int, at_once: int) -> Tensor:
     """Return each example's ELBO, importance-weighted bound and effective sample size, stacked."""
-    weights, total = WeightSum(), 0
+    weights, total = WeightSum(), torch.zeros(())
     for done in range(0, samples, at_once):
         log_weights = draw(min(at_once, samples - done)).log_weights
         weights.add(log_weights)

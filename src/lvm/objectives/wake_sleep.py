@@ -67,6 +67,8 @@ def _dream(model: Any, n: int, context: Tensor | None) -> Tensor | float:
     """Return log q(z | x) of n pairs from p(x, z). Only its gradient is used, so without one nothing is simulated."""
     if not torch.is_grad_enabled():
         return 0.0
+    if not hasattr(model, "simulate"):
+        raise TypeError(f"Sleep calls model.simulate, which a {type(model).__name__} lacks. Use ReweightedWakeSleep.")
     x, latents = model.simulate(n, context)
     scores = model.score_posterior(model.observe(x, context), tuple(z.unsqueeze(0) for z in latents), context)
     return torch.cat(scores).sum(0)

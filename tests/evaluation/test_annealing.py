@@ -1,0 +1,157 @@
+import re
+
+import belief_nets
+import pytest
+import torch
+from contracts import all_examples
+from linear_gaussian import MODELS, Affine, exact_log_likelihood, one_layer
+from scipy import stats
+from torch import nn
+from torch.distributions import Laplace, Normal, Uniform
+
+import lvm
+from lvm.evaluation import sweep
+
+
+@pytest.mark.parametrize("start", ["encoder", "prior"])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_estimate_of_the_probability_is_unbiased_even_with_few_steps(name, start, float64):
+    model = MODELS[name]()
+    x = model.sample(3)
+    result = lvm.annealed_log_likelihood(model, x, 6, 2500, start=start, leapfrogs=2)
+    error = (1 / result.effective_sample_size - 1 / 2500).sqrt()  # of the log of a mean weight
+    assert ((result.values - exact_log_likelihood(model, x)).abs() < 4 * error).all() and error.max() < 0.1
+    assert result.bits_per_dim is None
+
+
+def sharp(latents=4, scale=1.0):
+    """A model with a narrow posterior and a useless encoder, and the log-density of its data."""
+    model = lvm.VAE(Affine(12, latents, scale, gain=0.0), Affine(latents, 12, 0.3, 0.5 / scale), Scaled(latents, scale))
+    mean, covariance = model.decoder.push(torch.zeros(latents).numpy(), scale**2 * torch.eye(latents).numpy())
+    return model, lambda x: torch.tensor(stats.multivariate_normal(mean, covariance).logpdf(x.numpy()))
+
+
+class Scaled(nn.Module):
+    def __init__(self, latents, scale):
+        super().__init__()
+        self.latents, self.scale = latents, scale
+
+    def forward(self):
+        return Normal(torch.zeros(self.latents), self.scale)
+
+
+@pytest.mark.parametrize(("start", "scale"), [("encoder", 1.0), ("prior", 1e3)])
+def test_annealing_is_tight_where_importance_sampling_fails_and_tunes_its_step_at_any_scale(start, scale):
+    model, log_density = sharp(scale=scale)
+    x = model.sample(12)
+    result = lvm.annealed_log_likelihood(model, x, 80, 64, start=start, leapfrogs=3)
+    assert abs((result.values - log_density(x)).mean()) < 0.15
+    assert lvm.log_likelihood(model, x, 64).mean < log_density(x).mean() - 2
+    assert 55 <= int(re.search(r"(\d+)% accepted", result.method)[1]) <= 80
+
+
+def test_the_bracket_holds_the_truth_and_closes():
+    model, log_density = sharp()
+    wide, narrow = (
+        lvm.bidirectional_monte_carlo(model, 60, steps, 4, start="prior", leapfrogs=3) for steps in (4, 100)
+    )
+    assert torch.equal(wide.x, narrow.x)
+    truth = log_density(wide.x).mean()
+    assert wide.lower.mean + 1 < truth < wide.upper.mean - 1
+    assert narrow.lower.mean - narrow.stderr < truth < narrow.upper.mean + narrow.stderr and narrow.gap < wide.gap / 8
+
+
+@pytest.mark.parametrize("name", ["mixture prior", "two layers"])
+def test_the_backward_estimate_of_the_reciprocal_is_unbiased(name, float64):
+    model = MODELS[name]()
+    result = lvm.bidirectional_monte_carlo(
+        model, 512, 10, 4, leapfrogs=2
+    )  # in two pieces, so each must find its latents
+    truth = exact_log_likelihood(model, result.x)
+    for ratio in ((result.lower.values - truth).exp(), (truth - result.upper.values).exp()):
+        assert abs(ratio.mean() - 1) < min(4 * ratio.std() / 512**0.5, 0.1)
+
+
+class Shifted(nn.Module):
+    """A user's conditional prior, whose density has a kink."""
+
+    def forward(self, context):
+        return Laplace(2.0 * context[:, None], 1.0)
+
+
+def test_a_conditional_custom_prior_and_pixels_match_quadrature(float64):
+    decoder = lvm.Decoder(nn.Linear(1, 3), lvm.likelihoods.Bernoulli())
+    model, context = lvm.VAE(Affine(3, 1, 2.0), decoder, Shifted()), torch.tensor([0, 1, 0, 1])
+    result = lvm.bidirectional_monte_carlo(model, 4, 20, 400, context=context, start="prior", leapfrogs=2)
+    z = torch.linspace(-20, 20, 4001)[:, None]
+    mass = decoder(z).log_prob(result.x[:, None]).exp() * Shifted()(context).log_prob(z.T).exp()
+    torch.testing.assert_close(result.lower.values, (0.01 * mass.sum(1)).log().detach(), atol=0.05, rtol=0)
+    assert result.lower.conditional and result.lower.dimensions == 3 and "p(x | context)" in str(result)
+    with pytest.raises(ValueError, match="no context"):
+        lvm.bidirectional_monte_carlo(model)
+
+
+def test_pieces_are_bounded_and_every_chain_counts(monkeypatch, float64):
+    model, rows = one_layer(), []
+    monkeypatch.setattr(sweep, "_rows_that_fit", lambda *_: 20)
+    model.decoder.weight.data.zero_()  # so that all weights are equal
+    model.decoder.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    x = torch.randn(18, 3)
+    result = lvm.annealed_log_likelihood(model, x, 2, 13, start="prior", leapfrogs=1)
+    torch.testing.assert_close(result.values, exact_log_likelihood(model, x))
+    assert max(rows) <= 20 and result.effective_sample_size.tolist() == pytest.approx([13] * 18)
+
+
+def test_it_is_seeded_and_leaves_no_trace_even_in_inference_mode():
+    model, x = one_layer(), torch.randn(3, 3)
+    state = torch.get_rng_state()
+    first, other = (lvm.annealed_log_likelihood(model, x, 2, 2, seed, leapfrogs=1).values for seed in (0, 1))
+    with torch.inference_mode():
+        again = lvm.annealed_log_likelihood(model, x.clone(), 2, 2, leapfrogs=1).values
+    assert torch.equal(first, again) and not torch.equal(first, other) and torch.equal(state, torch.get_rng_state())
+    assert model.training and all(p.grad is None for p in model.parameters())
+
+
+class Box(nn.Module):
+    def forward(self):
+        return Uniform(-torch.ones(2), torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (belief_nets.stacked, {}, "a layer is discrete"),
+        (lambda: one_layer(Box()), {"start": "prior"}, "a layer is constrained"),
+        (lambda: pixels(lvm.VonMisesFisherEncoder(nn.Linear(3, 2), 2, 5.0), lvm.SphericalPrior(2)), {}, "constrained"),
+        (one_layer, {"steps": 0}, "steps must be"),
+        (one_layer, {"start": "posterior"}, "'encoder' or 'prior'"),
+        (lambda: lvm.ELBO(one_layer()), {}, r"Pass its \.model"),
+    ],
+)
+def test_what_cannot_be_annealed_is_refused(make, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        lvm.annealed_log_likelihood(make(), torch.ones(2, 3), **options)
+
+
+def pixels(encoder=None, prior=None):
+    encoder = encoder or lvm.GaussianEncoder(nn.Linear(3, 4))
+    encoder.net.bias.data[2:4] = 1.5  # wider than the posterior, so that the weights have a finite variance
+    decoder = lvm.Decoder(lvm.nn.MLP(2, [], 3), lvm.likelihoods.Bernoulli())
+    return lvm.VAE(encoder, decoder, prior or lvm.VampPrior(encoder, 3, components=3, levels=2))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pixels,
+        lambda: pixels(lvm.FlowEncoder(nn.Linear(3, 6), 2, lvm.flows.autoregressive(2, context=2)), lvm.FlowPrior(2)),
+        lambda: lvm.conv_hierarchy((1, 1, 3), lvm.likelihoods.Bernoulli(), layers=(2,), channels=4, latents=1),
+    ],
+)
+def test_the_probabilities_of_all_images_sum_to_one_with_lvms_own_parts(make):
+    model = make()
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    x = all_examples(model.sample(1).shape[1:], 2)
+    result = lvm.annealed_log_likelihood(model, x, 4, 200, leapfrogs=1)
+    assert result.values.exp().sum().item() == pytest.approx(1, abs=0.06)
