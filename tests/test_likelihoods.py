@@ -163,3 +163,12 @@ def test_initial_parameters_centre_on_the_mean(likelihood, shape):
 def test_a_wrong_number_of_parameters_is_named(likelihood):
     with pytest.raises(ValueError, match=r"\(2, 7, 3, 3\).*parameter_shape"):
         likelihood(torch.zeros(2, 7, 3, 3))
+
+
+@pytest.mark.parametrize("size", [1.0, 200.0])
+def test_a_repeated_bernoulli_score_equals_torchs_up_to_second_derivatives(size):
+    logits, x = (size * torch.randn(6, 1, 4)).requires_grad_(), torch.randint(2, (2, 1, 4))
+    theirs = torch.distributions.Bernoulli(logits=logits).log_prob(x.repeat(3, 1, 1).float()).sum((1, 2))
+    torch.testing.assert_close(Bernoulli()(logits).log_prob_repeated(x, 3), theirs)
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(lambda output: Bernoulli()(output).log_prob_repeated(x, 3), logits.double())

@@ -35,7 +35,7 @@ class _Indexed:
 
     def batch(self, indices: Tensor) -> Batch:
         if type(self.dataset) is TensorDataset:
-            return unpack(self.dataset[indices])
+            return unpack([tensor.index_select(0, indices.to(tensor.device)) for tensor in self.dataset.tensors])
         return unpack(default_collate([self.dataset[index] for index in indices.tolist()]))
 
 

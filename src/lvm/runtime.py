@@ -25,7 +25,7 @@ def dtype_of(module: nn.Module, default: torch.dtype | None = None) -> torch.dty
 
 def widen(tensor: Tensor) -> Tensor:
     """Return the tensor in at least float32, as probability arithmetic needs."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.to(torch.float32)
 
 
 def free_to_read(tensor: Tensor) -> bool:
@@ -34,8 +34,10 @@ def free_to_read(tensor: Tensor) -> bool:
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Return whether the tensor holds numbers, unlike the meta, fake and traced ones that only have a shape."""
-    return not (torch.compiler.is_compiling() or tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor))
+    """Return whether the tensor's numbers can be read, unlike those of a meta, fake, traced or vmapped one."""
+    if torch.compiler.is_compiling() or tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
+        return False
+    return not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 @contextmanager

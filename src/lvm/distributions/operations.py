@@ -1,5 +1,6 @@
 """Scoring, drawing and comparing any torch distribution, with the checks that keep a swapped part honest."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakSet
@@ -10,7 +11,7 @@ from torch.distributions import Categorical, Distribution, Independent, Normal, 
 from torch.distributions.kl import _KL_REGISTRY
 
 from lvm.distributions.pixels import Pixels, check_pixels
-from lvm.functional import gaussian_kl, sum_trailing
+from lvm.functional import gaussian_kl, repeat_batch, sum_trailing
 from lvm.runtime import free_to_read, has_values, widen
 
 _checked_once: WeakSet[Any] = WeakSet()
@@ -72,7 +73,7 @@ def check_spaces(posteriors: Sequence[Distribution], priors: Sequence[Distributi
 
 
 def log_density(
-    distribution: Distribution, value: Tensor, part: str, *, batch_axes: int = 1, owner: object = None
+    distribution: Distribution, value: Tensor, part: str, *, batch_axes: int = 1, times: int = 0, owner: object = None
 ) -> Tensor:
     """Return the log-probability of each example, with its trailing axes summed and its support checked.
 
@@ -83,38 +84,52 @@ def log_density(
         value: what to score.
         part: what errors call the distribution's source.
         batch_axes: how many leading axes to keep.
+        times: if given, ``value`` stands for ``repeat_batch(value, times)``.
         owner: any object. The first value scored for it is checked on every device, at the cost of one sync.
     """
-    shape = shape_of(distribution)
-    if shape not in (tuple(value.shape), tuple(value.shape[1:])):
+    shape, scored = shape_of(distribution), (len(value) * max(times, 1), *value.shape[1:])
+    if shape not in (scored, scored[1:]):
         raise ValueError(
-            f"The {part} gave a distribution over tensors shaped {shape}, but must score {tuple(value.shape)}, "
+            f"The {part} gave a distribution over tensors shaped {shape}, but must score {scored}, "
             "in which only the first axis may be missing. Make the shapes of the parts and the data agree."
         )
     first = owner is not None and has_values(value) and owner not in _checked_once
-    log_prob = _checked_log_prob(distribution, value, part, batch_axes, read=first or free_to_read(value))
+    if isinstance(distribution, Pixels):
+        if first:
+            check_pixels(value, distribution.levels)
+        log_prob = distribution.log_prob_repeated(value, times) if times else distribution.log_prob(value)
+    else:
+        value = repeat_batch(value, times) if times else value
+        log_prob = _checked_log_prob(distribution, value, part, batch_axes, read=first or free_to_read(value))
     if first:
         _checked_once.add(owner)
-    return _per_example(log_prob, value, part, batch_axes)
+    return log_prob
+
+
+def _gaussian_score(noise: Tensor, scale: Tensor, batch_axes: int) -> Tensor:
+    """Return the log-density of loc + scale · noise, with one log for a scale that many samples share."""
+    log_volume = sum_trailing(scale.log(), batch_axes - (noise.ndim - scale.ndim))
+    constant = math.prod(noise.shape[batch_axes:]) * math.log(2 * math.pi) / 2
+    return sum_trailing(noise * noise, batch_axes) / -2 - (log_volume + constant)
 
 
 def _checked_log_prob(distribution: Distribution, value: Tensor, part: str, batch_axes: int, read: bool) -> Tensor:
-    if isinstance(distribution, Pixels):
-        if read and not free_to_read(value):  # where it is free, log_prob checks by itself
-            check_pixels(value, distribution.levels)
-        return distribution.log_prob(value)
+    if (normal := as_normal(distribution)) is not None:
+        scale = widen(normal.scale)
+        return _gaussian_score((value - widen(normal.loc)) / scale, scale, batch_axes)
     support = support_of(distribution)
     factor = innermost(support)
     if factor is None or type(factor) is type(constraints.real):
-        return distribution.log_prob(value)
+        return _per_example(distribution.log_prob(value), value, part, batch_axes)
     outside = sum_trailing(~support.check(value), batch_axes) > 0
     if read and outside.any() and not (value.requires_grad and value.isnan().any()):
         if factor is constraints.boolean:
             check_pixels(value, 2)
         fix = "lvm.to_levels turns floats in 0..1 into whole levels. " if factor.is_discrete else ""
         raise ValueError(
-            f"The support of the {part}'s {type(_factor(distribution)).__name__} is {factor}, but it got values outside "
-            f"that, among {value.min().item():g} to {value.max().item():g}. {fix}Use a distribution that covers them."
+            f"The support of the {part}'s {type(_factor(distribution)).__name__} is {factor}, but it got values "
+            f"outside that, among {value.min().item():g} to {value.max().item():g}. {fix}"
+            "Use a distribution that covers them."
         )
     if not read and isinstance(factor, constraints.integer_interval):  # a bad index would abort the device
         value = torch.where(
@@ -140,6 +155,10 @@ def draw(distribution: Distribution, samples: int, part: str) -> tuple[Tensor, T
     if hasattr(distribution, "rsample_and_log_prob"):
         value, log_prob = distribution.rsample_and_log_prob((samples,))
         return value, _per_example(log_prob, value, part, 2)
+    if (normal := as_normal(distribution)) is not None:  # the score needs only the noise
+        loc, scale = widen(normal.loc), widen(normal.scale)
+        noise = torch.randn(samples, *loc.shape, dtype=loc.dtype, device=loc.device)
+        return torch.addcmul(loc, scale, noise), _gaussian_score(noise, scale, 2)
     value = distribution.rsample((samples,)) if distribution.has_rsample else distribution.sample((samples,))
     return value, _per_example(distribution.log_prob(value), value, part, 2)
 

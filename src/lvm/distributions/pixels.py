@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 from torch.nn import functional as F
 
-from lvm.functional import sum_trailing
+from lvm.functional import repeat_batch, sum_trailing
 from lvm.runtime import free_to_read, widen
 
 
@@ -90,6 +90,10 @@ class Pixels(Distribution):
         nearest = widen(value).nan_to_num().round().clamp(0, self.levels - 1)
         return torch.where(self._sum(nearest != value) == 0, self._sum(self.log_mass(nearest)), torch.nan)
 
+    def log_prob_repeated(self, value: Tensor, times: int) -> Tensor:
+        """Score one batch under each of so many runs of distributions that lie end to end on the batch axis."""
+        return self.log_prob(repeat_batch(value, times))
+
     def _sum(self, terms: Tensor) -> Tensor:
         return sum_trailing(terms, terms.ndim - len(self.event_shape))
 
@@ -99,6 +103,24 @@ class Pixels(Distribution):
             raise ValueError(f"The temperature must be above 0, got {temperature}.")
         with torch.no_grad():
             return self.draw(torch.Size(sample_shape), temperature).to(pixel_dtype(self.levels))
+
+
+class _BernoulliScore(torch.autograd.Function):
+    """Σ log σ(±logits) over the last axis, in a third of the time that ``logsigmoid`` takes on a CPU."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, x: Tensor) -> Tensor:
+        ctx.save_for_backward(logits, x)
+        score = (logits * (2 * x - 1)).sigmoid_().log_().sum(-1)
+        # σ underflows for a pixel that is wrong by more than 87 nats.
+        return F.logsigmoid(logits * (2 * x - 1)).sum(-1) if score.isinf().any() else score
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        logits, x = ctx.saved_tensors
+        probs = logits.sigmoid()
+        error = probs - x if torch.is_grad_enabled() else probs.sub_(x)  # a second derivative needs probs intact
+        return error.mul_(-gradient.unsqueeze(-1)), None
 
 
 class BernoulliPixels(Pixels):
@@ -114,6 +136,13 @@ class BernoulliPixels(Pixels):
 
     def log_mass(self, value: Tensor) -> Tensor:
         return F.logsigmoid((2 * value.to(self.logits.dtype) - 1) * self.logits)
+
+    def log_prob_repeated(self, value: Tensor, times: int) -> Tensor:
+        if type(self) is not BernoulliPixels or value.requires_grad or not free_to_read(self.logits):
+            return super().log_prob_repeated(value, times)
+        check_pixels(value, 2)
+        logits = self.logits.reshape(times, len(value), -1)
+        return _BernoulliScore.apply(logits, value.reshape(len(value), -1).to(logits.dtype)).flatten()
 
     def draw(self, sample_shape: torch.Size, temperature: float) -> Tensor:
         probs = (self.logits / temperature).sigmoid()

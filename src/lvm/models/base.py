@@ -105,7 +105,7 @@ class LatentBase(nn.Module):
             )
         if not isinstance(observation, Pixels):
             x = x.to(torch.promote_types(dtype_of(self), torch.float32))
-        log_likelihood = log_density(observation, repeat_batch(x, samples), "decoder", owner=self.decoder)
+        log_likelihood = log_density(observation, x, "decoder", times=samples, owner=self.decoder)
         return log_likelihood.unflatten(0, (samples, batch)), observation
 
     def decode(self, z: Tensor, context: Tensor | None = None) -> Distribution:

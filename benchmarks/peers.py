@@ -1,0 +1,182 @@
+"""The IWAE paper's one-layer network at batch 100, in lvm beside pythae and Pyro.
+
+All three run the same layers on the same binary images, and take turns. Each uses its own default optimizer, loss code
+and trainer. Peak memory is that of the tensors alive at once during one run, from torch's profiler.
+"""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+
+import pyro
+import torch
+from pythae import models, trainers
+from pythae.data.datasets import BaseDataset
+from pythae.models.base.base_utils import ModelOutput
+from timing import interleaved
+from torch import Tensor, nn
+
+import lvm
+
+BATCH, LATENTS, SHAPE = 100, 50, (1, 28, 28)
+UP, DOWN = 784 * 200 + 200 * 200 + 200 * 100, 50 * 200 + 200 * 200 + 200 * 784  # multiply-adds for one row
+UP_TRAINED = 3 * UP - 784 * 200  # the pixels need no gradient
+Jobs = dict[str, Callable[[], object]]
+
+
+@dataclass
+class Settings:
+    device: str = "auto"
+    quick: bool = False
+    """A smoke run of a few seconds, whose figures mean little."""
+    rounds: int = 5
+    """Timed runs of each job, of which the median counts."""
+
+
+def layers(*widths: int) -> nn.Sequential:
+    a, b, c, d = widths
+    return nn.Sequential(nn.Flatten(), nn.Linear(a, b), nn.Tanh(), nn.Linear(b, c), nn.Tanh(), nn.Linear(c, d))
+
+
+def ours(device: torch.device) -> lvm.VAE:
+    mlp = partial(lvm.nn.MLP, hidden=[200, 200], activation=nn.Tanh)
+    decoder = lvm.Decoder(mlp(LATENTS, outputs=SHAPE), lvm.likelihoods.Bernoulli())
+    return lvm.VAE(lvm.GaussianEncoder(mlp(SHAPE, outputs=2 * LATENTS)), decoder, lvm.StandardNormal(LATENTS)).to(
+        device
+    )
+
+
+class PythaeEncoder(models.nn.BaseEncoder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = layers(784, 200, 200, 2 * LATENTS)
+
+    def forward(self, x: Tensor) -> ModelOutput:
+        loc, log_variance = self.net(x).chunk(2, 1)
+        return ModelOutput(embedding=loc, log_covariance=log_variance)
+
+
+class PythaeDecoder(models.nn.BaseDecoder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = layers(LATENTS, 200, 200, 784)
+
+    def forward(self, z: Tensor) -> ModelOutput:
+        return ModelOutput(reconstruction=self.net(z).sigmoid().view(-1, *SHAPE))
+
+
+def in_pythae(kind: str, device: torch.device, **options: int) -> nn.Module:
+    config = getattr(models, f"{kind}Config")(input_dim=SHAPE, latent_dim=LATENTS, reconstruction_loss="bce", **options)
+    return getattr(models, kind)(config, PythaeEncoder(), PythaeDecoder()).to(device)
+
+
+def epoch(x: Tensor, device: torch.device, folder: str) -> Jobs:
+    """Each library's whole trainer for one epoch, with its logging and saving."""
+    floats = BaseDataset(x.float(), torch.zeros(len(x)))
+    config = trainers.BaseTrainerConfig(
+        output_dir=folder, num_epochs=1, per_device_train_batch_size=BATCH, no_cuda=device.type != "cuda"
+    )
+    fit = partial(lvm.fit, train=x, epochs=1, batch_size=BATCH, device=device)
+    return {
+        "lvm": lambda: fit(lvm.ELBO(ours(device)), out=tempfile.mkdtemp(dir=folder)),
+        "pythae": lambda: trainers.BaseTrainer(in_pythae("VAE", device), floats, training_config=config).train(),
+    }
+
+
+def iwae_step(x: Tensor, samples: int) -> Jobs:
+    """Forward, backward and Adam. Only lvm's gradient is DReG, which is the more work."""
+    objective, peer, floats = (
+        lvm.IWAE(ours(x.device), samples),
+        in_pythae("IWAE", x.device, number_samples=samples),
+        x.float(),
+    )
+    up, down = layers(784, 200, 200, 2 * LATENTS).to(x.device), layers(LATENTS, 200, 200, 784).to(x.device)
+
+    def step(optimizer: torch.optim.Optimizer, loss: Callable[[], Tensor]) -> None:
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+    def model(x: Tensor) -> None:
+        pyro.module("down", down)
+        with pyro.plate("batch", len(x)):
+            z = pyro.sample("z", pyro.distributions.Normal(x.new_zeros(LATENTS), 1.0).to_event(1))
+            logits = down(z.reshape(-1, LATENTS)).view(*z.shape[:-1], -1)
+            pyro.sample("x", pyro.distributions.Bernoulli(logits=logits).to_event(1), obs=x.flatten(1))
+
+    def guide(x: Tensor) -> None:
+        pyro.module("up", up)
+        loc, raw_scale = up(x).chunk(2, 1)
+        with pyro.plate("batch", len(x)):
+            pyro.sample("z", pyro.distributions.Normal(loc, nn.functional.softplus(raw_scale)).to_event(1))
+
+    bound = pyro.infer.RenyiELBO(alpha=0, num_particles=samples, vectorize_particles=True, max_plate_nesting=1)
+    return {
+        "lvm": partial(step, torch.optim.Adam(objective.parameters(), fused=True), lambda: objective(x).loss),
+        "pythae": partial(step, torch.optim.Adam(peer.parameters()), lambda: peer({"data": floats}).loss),
+        "Pyro": partial(pyro.infer.SVI(model, guide, pyro.optim.Adam({}), bound).step, floats),
+    }
+
+
+def likelihood(x: Tensor, samples: int) -> Jobs:
+    return {
+        "lvm": partial(lvm.log_likelihood, ours(x.device), x, samples, progress=False),
+        "pythae": torch.no_grad()(partial(in_pythae("VAE", x.device).get_nll, x.float(), samples)),
+    }
+
+
+def peak_megabytes(job: Callable[[], object], device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        job()
+        return (torch.cuda.max_memory_allocated(device) - before) / 1e6
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        job()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))) / 1e6
+
+
+def main(settings: Settings) -> None:
+    logging.disable(logging.INFO)
+    device, rounds = lvm.training.pick_device(settings.device), 1 if settings.quick else settings.rounds
+    x = lvm.data.load("fashion-mini").binarize().train.images.repeat(4, 1, 1, 1)[: 500 if settings.quick else 20_000]
+    tested, batch = x[: 2 if settings.quick else 16].to(device), x[:BATCH].to(device)
+    square = torch.randn(2048, 2048, device=device)
+    rate = 2048**3 / interleaved({"product": lambda: square @ square}, rounds)["product"]
+    print(f"The machine multiplies float32 matrices at {2 * rate / 1e9:.0f} GFLOP/s.\n")
+    print("| Work | Library | Seconds | lvm is faster by | Peak MB | Share of that rate |\n" + "|---" * 6 + "|")
+    with tempfile.TemporaryDirectory() as folder, Path(os.devnull).open("w") as quiet:
+        works = {  # the jobs, smaller ones with the same peak, and the multiply-adds that the work needs
+            f"VAE epoch, {len(x):,} images": (
+                epoch(x, device, folder),
+                epoch(x[:300], device, folder),
+                len(x) * (UP_TRAINED + 3 * DOWN),
+            ),
+            "IWAE step, k = 50": (step := iwae_step(batch, 50), step, BATCH * (UP_TRAINED + 50 * 3 * DOWN)),
+            f"5,000-sample likelihood, {len(tested)} images": (
+                likelihood(tested, 5000),
+                likelihood(tested[:2], 5000),
+                len(tested) * (UP + 5000 * DOWN),
+            ),
+        }
+        for work, (jobs, small, needed) in works.items():
+            with redirect_stderr(quiet):
+                seconds = interleaved(jobs, rounds * (3 if jobs is step else 1))
+                peaks = {name: peak_megabytes(job, device) for name, job in small.items()}
+            for name, time in seconds.items():
+                ratio = "" if name == "lvm" else f"{time / seconds['lvm']:.2f}×"
+                print(
+                    f"| {work} | {name} | {time:.3f} | {ratio} | {peaks[name]:.0f} | {needed / time / rate:.0%} |",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    lvm.experiment.launch(main, Settings)
