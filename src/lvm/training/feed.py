@@ -87,8 +87,7 @@ class Feed:
             raise ValueError("fit was given data with no examples.")
         self.home = CPU
         """Where ``source`` is, and so where its indices belong."""
-        if room := room_on(device):
-            self._move_in(room)
+        self._take_in(room_on(device))
 
     def length(self, limit: int | None) -> int:
         """Return the batches in an epoch. A stream is counted, but not far past ``limit``, since it may be endless."""
@@ -152,14 +151,17 @@ class Feed:
             return slice(None), Layout(processes == 1, 1, full)
         return ranks.share(examples), Layout(True, pieces, full)
 
-    def _move_in(self, room: int) -> None:
-        """Put tensors or a split on the device if they fit, where batches are then cut and binarised."""
-        held = getattr(self.source, "dataset", self.source)
-        if type(held) is TensorDataset and sum(tensor.nbytes for tensor in held.tensors) <= room:
+    def _take_in(self, room: int) -> None:
+        """Check tensors once and for all, and put them or a split on the device if they fit in so many bytes."""
+        held: Any = getattr(self.source, "dataset", self.source)
+        if type(held) is TensorDataset:
             if self._levels is not None:
-                check_pixels(held.tensors[0], self._levels)
-            self.source = as_source(TensorDataset(*(tensor.to(self.device) for tensor in held.tensors)))
-            self.home, self._levels = self.device, None
+                for chunk in held.tensors[0].split(1024):
+                    check_pixels(chunk, self._levels)
+                self._levels = None
+            if sum(tensor.nbytes for tensor in held.tensors) <= room:
+                on_device = TensorDataset(*(tensor.to(self.device) for tensor in held.tensors))
+                self.source, self.home = as_source(on_device), self.device
         elif hasattr(held, "to") and (getattr(held, "nbytes", None) or math.inf) <= room:
             self.source, self.home = held.to(self.device), self.device
 

@@ -35,11 +35,14 @@ def terms_of(objective: Any, estimate: Estimate) -> Terms:
     if getattr(objective, "has_bound", True):
         named["bound"] = estimate.bound
     named |= {name: value for name, value in estimate.metrics.items() if name not in named}
-    terms = {}
-    for name, value in named.items():
-        term = widen(torch.as_tensor(value, device=estimate.loss.device).detach())
-        terms[name] = term.mean() if term.ndim else term
-    return terms
+    return {name: _scalar(value, estimate.loss.device) for name, value in named.items()}
+
+
+def _scalar(value: Any, device: torch.device) -> Tensor:
+    if not isinstance(value, Tensor) or value.device != device:
+        value = torch.as_tensor(value, device=device)
+    value = value.detach() if value.requires_grad else value
+    return widen(value).mean() if value.ndim else value
 
 
 class Passes:
@@ -77,8 +80,8 @@ class Passes:
         return terms_of(self.objective, estimate)
 
 
-def pool_gradients(parameters: list[Tensor], examples: int, poison: Tensor) -> Tensor:
-    """Give each parameter its gradient over all processes' examples, and return the sum of their ``poison``.
+def pool_gradients(parameters: list[Tensor], examples: int, probe: Tensor) -> Tensor:
+    """Give each parameter its gradient over all processes' examples, and return the sum of their ``probe``.
 
     A parameter that no process used keeps no gradient, so the optimizer leaves it alone, as it would in one process.
     """
@@ -88,8 +91,9 @@ def pool_gradients(parameters: list[Tensor], examples: int, poison: Tensor) -> T
         if anywhere:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
             gradients.append(parameter.grad.mul_(examples))
-    total, poison = poison.new_full((), examples), poison.clone()
-    ranks.sum_in_place([*gradients, total, poison])
+    probe = probe.to(torch.promote_types(parameters[0].dtype, torch.float32), copy=True)  # alike in all processes
+    total = probe.new_full((), examples)
+    ranks.sum_in_place([*gradients, total, probe])
     if gradients:
         torch._foreach_div_(gradients, total)
-    return poison
+    return probe

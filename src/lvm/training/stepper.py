@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lvm import ranks
-from lvm.runtime import dtype_of
 from lvm.training.passes import Passes, Terms, pool_gradients
 from lvm.training.state import Average, Means, Statistics
 from lvm.training.weights import plain_name
@@ -53,7 +52,6 @@ class Stepper:
         self._has_stepped = False
         self._terms: Terms = {}
         self._refusal = ""
-        self._zero = torch.zeros((), dtype=torch.promote_types(dtype_of(objective), torch.float32), device=device)
 
     def descend(
         self, x: Tensor, context: Tensor | None = None, *, only: Iterable[Tensor] | None = None, extra: bool = False
@@ -68,28 +66,29 @@ class Stepper:
         self.statistics.save()
         try:
             self._differentiate(x, context, None if only is None else [item for item in only if item.requires_grad])
-            poison = self._poison()
+            probe = self._probe()
             if ranks.count() > 1:
-                poison = pool_gradients(self.parameters, examples, poison)
+                probe = pool_gradients(self.parameters, examples, probe)
                 self._follow_first()
         except BaseException:
             self.statistics.restore()
             raise
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) if gradients else self._zero
-        finite = (norm + poison).isfinite()
-        if not gradients and finite:
+        if not gradients and math.isfinite(probe):
             raise ValueError("The loss depends on none of the optimizer's parameters. Build it from this objective's.")
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) if gradients else probe
+        probe = probe + norm
 
-        if self.deferred or finite:
-            self._apply(gradients, norm, finite if self.deferred else True, extra)
+        if self.deferred:
+            self._apply(gradients, norm, probe.isfinite(), extra)
+        elif math.isfinite(probe):
+            self._apply(gradients, norm, True, extra)
         else:
             self.statistics.restore()
             self.statistics.heal()
         if not extra:
-            self._unread.append(
-                ([*self._terms, "grad_norm"], torch.stack([*self._terms.values(), norm, finite]), examples)
-            )
+            record = torch.stack([*self._terms.values(), norm, probe])
+            self._unread.append(([*self._terms, "grad_norm"], record, examples))
         if not self.deferred:
             self.read_back()
 
@@ -97,8 +96,8 @@ class Stepper:
         """Bring ``means``, ``skipped`` and ``streak`` up to date. This waits for the device."""
         unread, self._unread = self._unread, []
         for names, record, examples in unread:
-            *values, finite = record.tolist()
-            if finite:
+            *values, probe = record.tolist()
+            if math.isfinite(probe):
                 self.means.add(dict(zip(names, values, strict=True)), examples)
                 self.streak, self._has_stepped = 0, True
             else:
@@ -128,13 +127,13 @@ class Stepper:
         except ValueError as error:
             if not _REFUSED.match(str(error)):
                 raise
-            self._terms = {"loss": self._zero + math.nan}
+            self._terms = {"loss": self.parameters[0].new_full((), math.nan)}
             self._refusal = f"a distribution's parameter ({str(error).partition(', but')[0]})"
 
-    def _poison(self) -> Tensor:
-        """Return 0 if the loss, the bound and the buffers are all finite, and else NaN."""
+    def _probe(self) -> Tensor:
+        """Return one number that is finite only if the loss, the bound and the buffers all are."""
         checked = [self._terms[name] for name in ("loss", "bound") if name in self._terms]
-        return (0 * torch.stack(checked + self.statistics.magnitudes())).sum(dtype=self._zero.dtype)
+        return torch.linalg.vector_norm(torch.stack(checked + self.statistics.magnitudes()), math.inf)
 
     def _follow_first(self) -> None:
         """Take what the first process's forward pass wrote: buffers, and weights if it may have initialised them."""
