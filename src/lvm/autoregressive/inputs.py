@@ -80,8 +80,8 @@ class Conditioning(nn.Module):
         self.from_latents: nn.Module | None = None
         if (shape := self.context.shape) is not None:
             self.from_context = nn.Linear(shape[0], width) if len(shape) == 1 else _Enlarge(shape, width, size)
-        if latents is not None and len(shape := as_shape(latents)) > 1:
-            self.from_latents = _Enlarge(shape, width, size)
+        if latents is not None and len(as_shape(latents)) > 1:
+            self.from_latents = _Enlarge(as_shape(latents), width, size)
         elif latents is not None:
             grid = (width, *(-(-length // -(-length // _LATENT_GRID)) for length in size))
             dense = nn.Linear(as_shape(latents)[0], torch.Size(grid).numel())

@@ -158,10 +158,7 @@ class ShiftedBlock(nn.Module):
         h = self.first(concat_elu(x))
         if self.side is not None and side is not None:
             h = h + self.side(concat_elu(side))
-        h = concat_elu(h)
-        if self.training:  # noise in memory order is quick to draw, and the same under torch.compile
-            h = self.dropout(h.movedim(1, -1)).movedim(-1, 1)
-        return x + F.glu(self.condition(self.second(h), context), 1)
+        return x + F.glu(self.condition(self.second(self.dropout(concat_elu(h))), context), 1)
 
 
 class CausalAttention(nn.Module):

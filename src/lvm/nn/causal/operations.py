@@ -44,7 +44,7 @@ def masked_linear(x: Tensor, weight: Tensor, bias: Tensor | None, degrees: Degre
 @recordable
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, degrees: Degrees | None) -> Tensor:
     """Return out[i, j] = bias + Σ_taps weight[tap] · x[stride · (i, j) + dilation · tap], with zeros outside x."""
-    x = x.contiguous(memory_format=torch.channels_last)
+    x = x.contiguous(memory_format=torch.channels_last)  # in which convolutions need no reordering
     above, left = -window.top * window.dilation, -window.left * window.dilation
     below = (weight.shape[2] - 1) * window.dilation - above
     right = (weight.shape[3] - 1) * window.dilation - left

@@ -44,11 +44,11 @@ class Program:
         nodes, self.uses = tape.simplified(), tape.uses()
         attends = any(node.function is ATTEND for node in nodes)
         self.slope = None if attends else slope_for((n.args[3] for n in nodes if n.function is CONV), self.size[1])
-        self.values: list[Any] = []
+        self.values: list[Any] = []  # constants and latest results; an index into it is a "place"
         self.instructions: list[_Instruction] = []
         self.tracks: dict[tuple[bool, int], Track] = {}
         self.taps: dict[tuple[Any, ...], caches.Taps] = {}
-        self.stores: list[int] = []
+        self.stores: list[int] = []  # the instructions that write a cache
         self.products: list[caches.ByColour] = []
         self.buffers: dict[Node, Tensor] = {}  # where the products for a single position are written
         self.pixels = self._track(Stage.PIXEL, 1)
@@ -60,9 +60,10 @@ class Program:
     def run(self) -> Iterator[tuple[slice, int | None, Tensor]]:
         """Yield positions, how many of their channels are drawn (None to draw all at once), and the output there."""
         values, scales = self.values, sorted({scale for _, scale in self.tracks})
-        early = [(i.output, i.stage) for i in self.instructions if i.output in self.stores]
-        for_colours = self._needed([self.output, *(place for place, stage in early if stage == Stage.COLOUR)])
-        for_later = self._needed([place for place, stage in early if stage == Stage.VALUE])
+        stores = [i for i in self.instructions if i.output in self.stores]
+        for_colours = self._needed([self.output, *(i.output for i in stores if i.stage == Stage.COLOUR)])
+        for_later = self._needed([i.output for i in stores if i.stage == Stage.VALUE])
+        # Each list of steps has a version for each scale, since coarse grids have no position at most pixels.
         rows = {s: self._steps(s, lambda i: i.stage == Stage.ROW) for s in scales}
         pixels = {s: self._steps(s, lambda i: i.stage == Stage.PIXEL) for s in scales}
         colours = {s: self._steps(s, lambda i: i.stage > Stage.PIXEL and i.output in for_colours) for s in scales}
@@ -89,6 +90,7 @@ class Program:
         return due[-1]
 
     def _needed(self, places: list[int]) -> set[int]:
+        """Return these places, and all that they are computed from within one visit."""
         needed = set(places)
         for instruction in reversed(self.instructions):
             needed.update(instruction.inputs if instruction.output in needed else ())
@@ -98,6 +100,7 @@ class Program:
         return [(i.step, _getter(i.inputs), i.output) for i in self.instructions if i.scale <= scale and chosen(i)]
 
     def _stage(self, node: Node) -> Stage:
+        """Return when to compute a node. Slanted lines never finish a row before they start the next."""
         return node.stage if self.slope is None else max(node.stage, Stage.PIXEL)
 
     def _track(self, stage: Stage, scale: int) -> Track:
@@ -134,6 +137,7 @@ class Program:
         return self._emit(lambda columns: columns[track.visit % width], [columns], stage, item.scale)
 
     def _translate(self, node: Node, stage: Stage) -> int:
+        """Emit the instructions of a node, and return the place of its result."""
         if node.function in (CONV, UPSAMPLE, LINEAR):
             return self._product(node, stage)
         if node.function is ALONG:
@@ -146,7 +150,8 @@ class Program:
             return self._emit(read, [self._fetch(query, stage)], stage, node.scale)
         if node.function is GATE and node.args[0] in self.buffers and self.uses[node.args[0]] == 1:
             return self._emit(caches.gate_in(self.buffers[node.args[0]]), [], stage, node.scale)
-        if node.function is torch.cat and all(isinstance(part, Node) for part in node.args[0]):
+        step: Step
+        if node.function is torch.cat and node.args and len(node.args[0]) == len(node.inputs):
             step, arguments = (lambda *parts: torch.cat(parts, *node.args[1:], **node.kwargs)), node.inputs
         elif len(node.inputs) == sum(isinstance(argument, Node) for argument in node.args):
             step, arguments = partial(node.function, **node.kwargs), list(node.args)
@@ -176,6 +181,7 @@ class Program:
         return self._emit(step, [*added, place, self._hold(matrix)], stage, node.scale)
 
     def _gather(self, node: Node, window: Window, stage: Stage) -> int:
+        """Store a convolution's input when that is computed, and collect its taps when the output is."""
         source = node.args[0]
         early = self._stage(source)
         geometry = window, self._track(early, source.scale), self._track(stage, node.scale), node.function is UPSAMPLE

@@ -14,9 +14,9 @@ Network = Callable[[Tensor], Tensor]
 
 
 class Site(NamedTuple):
-    """Values that can be drawn now. The caller writes them to ``canvas[index]`` before it asks for the next site."""
+    """Values that can be drawn now. The caller writes them to ``canvas[where]`` before it asks for the next site."""
 
-    index: tuple[slice, slice, slice]
+    where: tuple[slice, slice, slice]
     """Selects (batch, positions, channels)."""
     parameters: Tensor
     """The network's output for these channels, shaped (batch × positions, parameters)."""

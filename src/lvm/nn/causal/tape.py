@@ -21,10 +21,13 @@ from lvm.nn.causal import operations
 from lvm.nn.causal.operations import Degrees, Window
 from lvm.nn.causal.symbol import CacheError, Symbol, find, substitute
 
-CONV, UPSAMPLE, LINEAR = map(unwrap, (operations.causal_conv, operations.causal_upsample, operations.masked_linear))
-ATTEND, ALONG, EMBED, GATE = map(
-    unwrap, (operations.attend, operations.along, operations.embed_levels, operations.gate)
-)
+CONV = unwrap(operations.causal_conv)
+UPSAMPLE = unwrap(operations.causal_upsample)
+LINEAR = unwrap(operations.masked_linear)
+ATTEND = unwrap(operations.attend)
+ALONG = unwrap(operations.along)
+EMBED = unwrap(operations.embed_levels)
+GATE = unwrap(operations.gate)
 
 
 class Stage(IntEnum):
@@ -167,6 +170,7 @@ class Tape:
         return Node(function, args, stage, scale), (batch, len(args[1]), *size)
 
     def _stage(self, source: Stage, window: Window, degrees: Degrees | None) -> Stage:
+        """Return the stage of a convolution from that of its input."""
         latest = max(window.taps)
         if source == Stage.ROW or latest[0] < 0:
             return Stage.ROW
@@ -180,6 +184,7 @@ class Tape:
         return Stage.COLOUR if degrees.strict else Stage.VALUE
 
     def _elementwise(self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Record a function that must treat each row of a (positions, channels) matrix by itself."""
         symbols = find((args, kwargs), Symbol)
         batch, _, *size = symbols[0].shape
         scale, stage = symbols[0].node.scale, max(symbol.node.stage for symbol in symbols)
