@@ -1,0 +1,55 @@
+"""PixelCNN++ (Salimans et al., 2017): a causal U-Net under a mixture of discretized logistics, on all 256 levels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import lvm
+
+
+@dataclass
+class Settings(lvm.experiment.Settings):
+    default_steps = 800
+    binarize_grey = False
+
+    batch_size: int = 8
+    lr: float = 6e-3
+    channels: int = 16
+    """The paper has 160."""
+    layers: int = 1
+    """Residual blocks at each resolution. The paper has 5."""
+    components: int = 5
+    """Logistics in each pixel's mixture. The paper has 10."""
+    dropout: float = 0.0
+    """The paper has 0.5, which a short run does not need."""
+
+
+def make_model(
+    shape: Sequence[int],
+    levels: int | None,
+    channels: int = 16,
+    layers: int = 1,
+    components: int = 5,
+    dropout: float = 0.0,
+) -> lvm.PixelCNNPP:
+    return lvm.PixelCNNPP(shape, lvm.likelihoods.for_levels(levels, components), channels, layers, dropout=dropout)
+
+
+def main(settings: Settings) -> None:
+    experiment = lvm.experiment.Experiment("pixelcnn_pp", settings)
+    data = experiment.data
+    model = experiment.build(
+        make_model,
+        shape=data.shape,
+        levels=data.levels,
+        channels=settings.channels,
+        layers=settings.layers,
+        components=settings.components,
+        dropout=settings.dropout,
+    )
+    model.start_at(data.train.mean())
+    experiment.fit(lvm.MaximumLikelihood(model))
+    experiment.report(model)
+
+
+if __name__ == "__main__":
+    lvm.experiment.launch(main, Settings)

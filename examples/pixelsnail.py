@@ -1,0 +1,45 @@
+"""PixelSNAIL (Chen et al., 2018): causal convolutions for what is near, and attention for what is far."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import lvm
+
+
+@dataclass
+class Settings(lvm.experiment.Settings):
+    default_steps = 1100
+
+    batch_size: int = 8
+    lr: float = 8e-3
+    channels: int = 24
+    layers: int = 1
+    """Attention layers."""
+    convolutions: int = 3
+    """Residual blocks before each attention layer."""
+
+
+def make_model(
+    shape: Sequence[int], levels: int | None, channels: int = 24, layers: int = 1, convolutions: int = 3
+) -> lvm.PixelSNAIL:
+    return lvm.PixelSNAIL(shape, lvm.likelihoods.for_levels(levels), channels, layers, convolutions=convolutions)
+
+
+def main(settings: Settings) -> None:
+    experiment = lvm.experiment.Experiment("pixelsnail", settings)
+    data = experiment.data
+    model = experiment.build(
+        make_model,
+        shape=data.shape,
+        levels=data.levels,
+        channels=settings.channels,
+        layers=settings.layers,
+        convolutions=settings.convolutions,
+    )
+    model.start_at(data.train.mean())
+    experiment.fit(lvm.MaximumLikelihood(model))
+    experiment.report(model)
+
+
+if __name__ == "__main__":
+    lvm.experiment.launch(main, Settings)
