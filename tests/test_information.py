@@ -105,3 +105,20 @@ def test_lagging_inference_updates_the_encoder_alone_until_information_stops_ris
     assert counts == [6 * 5 + 4, 10] and not rule.aggressive
     assert train(3, tmp_path)[1].aggressive
     torch.testing.assert_close(train(10, tmp_path)[0].state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_a_loaders_batch_size_does_not_change_the_information():
+    model, data = lvm.VAE(channel(0.99), channel(0.99), lvm.StandardNormal(2)), torch.randn(300, 2)
+    loaded = encoder_information(model, torch.utils.data.DataLoader(data, 1))
+    assert loaded == pytest.approx(encoder_information(model, data), abs=0.2)
+
+
+def test_what_only_the_label_puts_in_the_latents_counts_as_collapse():
+    class OfLabel(nn.Module):
+        def forward(self, *inputs, context):
+            return Normal(5.0 * context[:, None].expand(-1, 2), 1.0)
+
+    model, data = lvm.VAE(OfLabel(), channel(0.5), OfLabel()), (torch.randn(200, 2), torch.arange(200) % 4)
+    found = mutual_information(model, data, examples=200)
+    assert (found.generative_lower, found.encoder_lower, found.encoder_upper) == pytest.approx((0, 0, 0), abs=1e-5)
+    assert lvm.latent_usage(model, data)[0].active_units == 0

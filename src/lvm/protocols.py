@@ -113,11 +113,14 @@ _signature = lru_cache(maxsize=256)(inspect.signature)
 def takes_context(module: Any) -> bool:
     """Return whether a network, part or model is conditional.
 
-    Its ``takes_context`` attribute decides; without one, whether its ``log_prob`` (for an exact model) or its
-    ``forward`` has an argument named ``context``.
+    Its ``takes_context`` attribute decides; without one, whether its ``forward`` or (for an exact model) its
+    ``log_prob`` has an argument named ``context``.
     """
     declared = getattr(module, "takes_context", None)
-    return declares(getattr(module, "log_prob", module), "context") if declared is None else bool(declared)
+    if declared is not None:
+        return bool(declared)
+    scorer = getattr(module, "log_prob", None)
+    return (callable(module) and declares(module, "context")) or (scorer is not None and declares(scorer, "context"))
 
 
 def levels_of(owner: Any) -> int | None:

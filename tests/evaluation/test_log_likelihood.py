@@ -71,7 +71,7 @@ def test_exactly_the_samples_asked_for_in_bounded_pieces(samples):
     model, rows = one_layer(), []
     model.decoder.register_forward_hook(lambda module, inputs, output: rows.append(len(inputs[0])))
     lvm.log_likelihood(model, torch.randn(37, 3), samples=samples)
-    assert sum(rows[1:]) == 37 * samples  # the first call is the single row that measures the memory
+    assert sum(rows) == 37 * samples
     assert max(rows) <= 8192
 
 

@@ -87,3 +87,10 @@ def test_a_convolutional_hierarchy_takes_any_size_and_depth(height, width, finer
     torch.testing.assert_close(rescored, inference.log_posterior)
     lvm.IWAE(model, 2)(x, labels).loss.backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_dropout_above_the_lowest_posterior_is_refused_under_dreg():
+    model = linear_hierarchy()
+    model.layers[1].merge = nn.Sequential(model.layers[1].merge, nn.Dropout(0.5))
+    with pytest.raises(ValueError, match="dropout"):
+        lvm.IWAE(model, 5)(torch.randn(8, 3))

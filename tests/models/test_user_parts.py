@@ -116,3 +116,35 @@ def test_a_missing_idle_or_short_context_is_an_error():
             getattr(one_layer(), method)(argument, context=labels)
         with pytest.raises(ValueError, match="each of the 3 examples"):
             getattr(one_layer(ClassPrior()), method)(argument, context=labels[:1])
+
+
+def test_a_helper_named_log_prob_does_not_hide_the_context():
+    class Helped(ClassPrior):
+        def log_prob(self, z):
+            raise NotImplementedError
+
+    assert one_layer(Helped()).takes_context
+
+
+def test_a_one_hot_symbol_counts_as_one_dimension():
+    decoder = Part(lambda z: D.OneHotCategorical(logits=torch.zeros(len(z), 6, 4)))
+    model = lvm.VAE(Part(lambda x: D.Normal(torch.zeros(len(x), 2), 1.0)), decoder, lvm.StandardNormal(2))
+    assert lvm.log_likelihood(model, model.sample(3), samples=2).bits_per_dim == pytest.approx(2)
+
+
+def test_a_discrete_posterior_needs_a_prior_that_is_known_to_be_discrete():
+    model, x = one_layer(), torch.zeros(2, 3)
+    model.encoder = Part(lambda x: D.Bernoulli(logits=x[:, :2]))
+    with pytest.raises(ValueError, match="over discrete values, but its prior is over real values"):
+        lvm.log_likelihood(model, x, samples=2)
+    model.prior = Part(lambda: type("Silent", (D.Normal,), {"support": None})(torch.zeros(2), 1.0, False))
+    with pytest.raises(ValueError, match="prior states no support"):
+        lvm.log_likelihood(model, x, samples=2)
+
+
+def test_a_registered_kl_gets_a_prior_of_the_posteriors_shape():
+    model = one_layer(Part(lambda: D.Uniform(torch.zeros(2), 1.0)))
+    model.encoder = Part(lambda x: D.Beta(torch.full((len(x), 2), 2.0), 3.0))
+    assert lvm.ELBO(model)(torch.zeros(4, 3)).metrics["kl"].item() == pytest.approx(
+        -2 * stats.beta(2, 3).entropy(), abs=1e-5
+    )

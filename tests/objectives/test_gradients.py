@@ -107,3 +107,22 @@ def test_a_penalty_enters_the_loss_unweighted_and_never_the_bound(make, float64)
     torch.testing.assert_close(penalised.metrics["size"], 3 * z.square().sum(2).mean())
     torch.testing.assert_close(penalised.loss - plain.loss, penalised.metrics["size"])
     torch.testing.assert_close(gradient - plain_gradient, 6 * z.mean((0, 1)))
+
+
+class Box(Affine):
+    def forward(self, u):
+        normal = super().forward(u)
+        return torch.distributions.Uniform(normal.loc - normal.scale, normal.loc + normal.scale)
+
+
+@pytest.mark.parametrize("fault", ["BatchNorm", "support moves"])
+def test_where_dreg_would_be_biased_the_default_is_pathwise(fault):
+    model, x = one_layer(), torch.randn(6, 3)
+    if fault == "BatchNorm":
+        model.decoder = nn.Sequential(nn.BatchNorm1d(2), model.decoder)
+    else:
+        model.encoder = Box(3, 2)
+        assert 0 < lvm.evaluation.encoder_information(model, torch.randn(50, 3)) < 3
+    torch.testing.assert_close(*(gradients(lvm.IWAE(model, 3, kind), x, 1) for kind in (None, "pathwise")))
+    with pytest.raises(ValueError, match=fault):
+        lvm.IWAE(model, 3, "dreg")(x)

@@ -41,6 +41,8 @@ RIGHT = {
     "casts": lambda: Family(lambda loc, scale: D.Normal(loc.float(), scale.float())),
     "gamma": lambda: Family(lambda loc, scale: D.Gamma(loc.exp() + 1, scale)),
     "dirichlet": lambda: Family(lambda loc, scale: D.Dirichlet(loc.exp() + scale)),
+    "sparse gamma": lambda: Family(lambda loc, scale: D.Gamma(0.1 + loc.sigmoid() / 10, scale)),
+    "sparse dirichlet": lambda: Family(lambda loc, scale: D.Dirichlet(0.1 + (loc * scale).sigmoid() / 10)),
     "poisson": lambda: Family(lambda loc, scale: D.Poisson(loc.exp() + scale)),
     "one-hot": lambda: Family(lambda loc, scale: D.OneHotCategorical(logits=loc * scale)),
 }
@@ -53,7 +55,7 @@ def test_right_priors_pass(name):
     state, noise = {key: value.clone() for key, value in prior.state_dict().items()}, torch.get_rng_state()
     report = check_prior(prior, samples=6000)
     assert len(report.passed) >= 4  # torch cannot draw a Dirichlet on a device that holds no values
-    assert list(report.undecided) == ["device"] * (name == "dirichlet")
+    assert list(report.undecided) == ["device"] * ("dirichlet" in name)
     torch.testing.assert_close(prior.state_dict(), state, rtol=0, atol=0)
     assert prior.training and torch.equal(torch.get_rng_state(), noise)
 
@@ -105,6 +107,7 @@ class Summed(D.Normal):
         (too_wide(1.1), 2, "Sampler"),
         (too_wide(0.5), 50, "Sampler"),
         (too_wide(1.3, D.Cauchy), 5, "Sampler"),
+        (type("Free", (D.Normal,), {"kl_from": lambda self, posterior: torch.zeros(1)}), 4, "Closed-form KL"),
         (SharedNoise, 4, "Sampler"),
         (Summed, 4, "Shapes"),
         (lambda loc, scale: loc, 4, "Shapes.*Distribution"),
@@ -132,6 +135,15 @@ def test_wrong_encoders_and_decoders_fail_by_name():
 
     with pytest.raises(AssertionError, match="Gradients: rsample"):
         check_encoder(Family(Cut), torch.zeros(1, 4), samples=1000)
+
+    class HalfCut(D.Normal):
+        def rsample(self, shape=()):
+            return self.loc + self.scale.detach() * torch.randn_like(self.loc.expand(*shape, *self.loc.shape))
+
+    with pytest.raises(AssertionError, match="Gradients: rsample"):
+        check_encoder(Family(lambda loc, scale: HalfCut(loc * scale, loc.exp())), torch.zeros(1, 4), samples=1000)
+    with pytest.raises(AssertionError, match="others in its batch"):
+        check_decoder(Family(lambda loc, scale: D.Normal(loc.flip(0), scale)), torch.randn(3, 4))
     with pytest.raises(AssertionError, match="Normalisation"):
         check_decoder(Family(lambda loc, scale: off_by(0.1, D.Bernoulli)(logits=loc * scale)), torch.zeros(1, 4))
 

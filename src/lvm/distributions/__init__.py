@@ -6,13 +6,16 @@ from lvm.distributions.operations import (
     check_spaces,
     closed_form_kl,
     diagonal_normal,
+    discrete_width,
     draw,
     is_discrete,
     log_density,
     log_density_by_dimension,
+    log_posterior,
     mean_of,
     scores_slowly,
     shape_of,
+    support_moves,
 )
 from lvm.distributions.pixels import BernoulliPixels, CategoricalPixels, Pixels, check_pixels, pixel_dtype, to_unit
 
@@ -27,13 +30,16 @@ __all__ = [
     "check_spaces",
     "closed_form_kl",
     "diagonal_normal",
+    "discrete_width",
     "draw",
     "is_discrete",
     "log_density",
     "log_density_by_dimension",
+    "log_posterior",
     "mean_of",
     "pixel_dtype",
     "scores_slowly",
     "shape_of",
+    "support_moves",
     "to_unit",
 ]

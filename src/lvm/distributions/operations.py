@@ -14,6 +14,7 @@ from lvm.distributions.pixels import Pixels, check_pixels
 from lvm.functional import gaussian_kl, repeat_batch, sum_trailing
 from lvm.runtime import free_to_read, has_values, widen
 
+_REAL = "real values"
 _checked_once: WeakSet[Any] = WeakSet()
 
 
@@ -51,6 +52,19 @@ def is_discrete(distribution: Distribution) -> bool:
     return bool(getattr(innermost(support_of(distribution)), "is_discrete", False))
 
 
+def discrete_width(distribution: Distribution) -> int:
+    """Return how many entries hold one discrete value: 1, or the length of a one-hot vector. For a density it is 0."""
+    one_hot = type(innermost(support_of(distribution))) is type(constraints.one_hot)
+    return shape_of(distribution)[-1] if one_hot else int(is_discrete(distribution))
+
+
+def support_moves(distribution: Distribution) -> bool:
+    """Return whether an end of the support is being learned, as a uniform's may be. Then E[∇ log q] is not 0."""
+    factor = innermost(support_of(distribution))
+    ends = (getattr(factor, name, None) for name in ("lower_bound", "upper_bound"))
+    return any(isinstance(end, Tensor) and end.requires_grad for end in ends)
+
+
 def _space(distribution: Distribution) -> str | None:
     """Return what ``log_prob`` is measured against, in words, or None if that is not stated."""
     factor = innermost(support_of(distribution))
@@ -58,18 +72,24 @@ def _space(distribution: Distribution) -> str | None:
         return None
     if factor.is_discrete:
         return "discrete values"
-    return "the simplex" if type(factor) is type(constraints.simplex) else getattr(factor, "space", "real values")
+    return "the simplex" if type(factor) is type(constraints.simplex) else getattr(factor, "space", _REAL)
 
 
 def check_spaces(posteriors: Sequence[Distribution], priors: Sequence[Distribution]) -> None:
     """Refuse a layer whose q and p are over different kinds of space, since p / q is then no importance weight."""
     for posterior, prior in zip(posteriors, priors, strict=True):
         drawn, scored = _space(posterior), _space(prior)
-        if drawn is not None and scored is not None and drawn != scored:
+        if drawn == scored or (drawn in (None, _REAL) and scored in (None, _REAL)):
+            continue
+        if drawn is None or scored is None:
             raise ValueError(
-                f"The posterior is over {drawn}, but its prior is over {scored}, so their ratio bounds nothing. "
-                f"Use a prior over {drawn}."
+                f"The {'prior' if drawn else 'posterior'} states no support, but the other is over {drawn or scored}. "
+                "Give its distribution a `support`, since their ratio bounds nothing unless the two agree."
             )
+        raise ValueError(
+            f"The posterior is over {drawn}, but its prior is over {scored}, so their ratio bounds nothing. "
+            f"Use a prior over {drawn}."
+        )
 
 
 def log_density(
@@ -104,6 +124,18 @@ def log_density(
     if first:
         _checked_once.add(owner)
     return log_prob
+
+
+def log_posterior(distribution: Distribution, latents: Tensor, part: str, *, batch_axes: int = 1) -> Tensor:
+    """Return `log_density`, but −inf for latents outside the support: another example's latents may well lie there."""
+    support = support_of(distribution)
+    if not isinstance(getattr(innermost(support), "lower_bound", None), Tensor):
+        return log_density(distribution, latents, part, batch_axes=batch_axes)
+    inside = sum_trailing(~support.check(latents), batch_axes) == 0
+    safe = torch.where(
+        inside.reshape(inside.shape + (1,) * (latents.ndim - batch_axes)), latents, distribution.sample()
+    )
+    return torch.where(inside, log_density(distribution, safe, part, batch_axes=batch_axes), -math.inf)
 
 
 def _gaussian_score(noise: Tensor, scale: Tensor, batch_axes: int) -> Tensor:
@@ -204,7 +236,7 @@ def _registered_kl(q: Distribution, p: Distribution) -> Tensor | None:
         return gaussian_kl(q.loc, q.scale, p.loc, p.scale)
     formula = _KL_REGISTRY.get((type(q), type(p)))  # kl_divergence would take a base class's, and does not compile
     try:
-        return None if formula is None or q.event_shape != p.event_shape else formula(q, p)
+        return None if formula is None or q.event_shape != p.event_shape else formula(q, p.expand(q.batch_shape))
     except NotImplementedError:
         return None
 

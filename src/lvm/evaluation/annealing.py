@@ -111,7 +111,7 @@ def annealed_log_likelihood(
             path = Path(model, x, context, start, counts[0])
             tuned = annealer.tune(path, counts[0])
             weights = WeightSum(annealer.run(path, path.begin(count), tuned) for count in counts)
-            tally.add(x, path.discrete, weights.log_mean, weights.effective_size)
+            tally.add(x, path.width, weights.log_mean, weights.effective_size)
     return tally.result(annealer.method())
 
 
@@ -180,6 +180,6 @@ def bidirectional_monte_carlo(
             tuned = annealer.tune(path, counts[0])
             there = WeightSum(annealer.run(path, path.begin(count), tuned) for count in counts)
             back = WeightSum(annealer.run(path, path.at(cause.repeat(count, 1, 1)), tuned, True) for count in counts)
-            lower.add(x, path.discrete, there.log_mean, there.effective_size)
-            upper.add(x, path.discrete, -back.log_mean, back.effective_size)
+            lower.add(x, path.width, there.log_mean, there.effective_size)
+            upper.add(x, path.width, -back.log_mean, back.effective_size)
     return Bracket(data, lower.result(annealer.method()), upper.result(annealer.method(backwards=True)))

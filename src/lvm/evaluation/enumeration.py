@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lvm.batching import Examples
-from lvm.distributions import is_discrete
+from lvm.distributions import discrete_width
 from lvm.evaluation.latents import Choices, choices_of, constraint_of
 from lvm.evaluation.likelihood import LogLikelihood, Tally, WeightSum
 from lvm.evaluation.proposals import log_joint, require_latents, sampler
@@ -47,7 +47,7 @@ def enumerated_log_likelihood(
                 numbers = torch.arange(weights.count, weights.count + count, device=x.device)
                 joint = model.score_joint(x, _states(layers, numbers, len(x)), context)  # type: ignore[operator]
                 weights.add(log_joint(joint))
-            tally.add(x, is_discrete(joint.observation), weights.log_mean + math.log(states))
+            tally.add(x, discrete_width(joint.observation), weights.log_mean + math.log(states))
     return tally.result(f"exact sum over {states:,} states")
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from lvm.distributions import is_discrete
+from lvm.distributions import discrete_width, is_discrete
 from lvm.evaluation.latents import constraint_of, flatten, survey, unflatten
 from lvm.evaluation.proposals import log_joint, sampler
 
@@ -42,7 +42,7 @@ class Path:
                     f"Hamiltonian moves need latents on the whole real line, but a layer is {kind}, with support "
                     f"{constraint}. Use lvm.log_likelihood."
                 )
-        self.shapes, self.discrete = [z.shape[2:] for z in drawn.latents], is_discrete(drawn.joint.observation)
+        self.shapes, self.width = [z.shape[2:] for z in drawn.latents], discrete_width(drawn.joint.observation)
         self.spread = flatten(survey(self.draw, at_once)).std(0)
         """The start's standard deviation in each dimension, which is the unit of a step."""
 

@@ -36,25 +36,25 @@ class Information:
 
 
 def _groups(model: nn.Module, data: Examples, size: int, examples: int) -> Iterator[Batch]:
-    """Yield up to ``examples`` examples in groups, drawn at random where the data allows, since it may be sorted."""
-    if size < 2 or examples < 2:
-        raise ValueError(f"Mutual information needs groups of at least 2 examples, got {min(size, examples)}.")
+    """Yield up to ``examples`` examples in whole groups, shuffled, since the data may be sorted."""
     check_levels(model, data)
     source = as_source(data)
     if source is None:
-        stream = islice(batches(data, size), -(-examples // size))
-    else:
-        order = torch.randperm(len(source))[:examples]
-        if len(order) < 2:
-            raise ValueError(f"Mutual information needs at least 2 examples, got {len(order)}.")
-        stream = islice(map(source.batch, order.split(size)), max(len(order) // size, 1))  # whole groups only
-    return (for_model(model, batch, device_of(model)) for batch in stream)
+        read = [for_model(model, batch, torch.device("cpu")) for batch in islice(batches(data, 1), examples)]
+        source = as_source(tuple(torch.cat(column) for column in zip(*read, strict=True) if column[0] is not None))
+    assert source is not None
+    order = torch.randperm(len(source))[:examples]
+    if min(size, len(order)) < 2:
+        raise ValueError(f"Mutual information needs groups of at least 2 examples, got {min(size, len(order))}.")
+    for rows in order.split(size)[: max(len(order) // size, 1)]:
+        yield for_model(model, source.batch(rows), device_of(model))
 
 
 def encoder_information(model: Any, data: Examples, group: int = 256, examples: int = 1024, seed: int = 0) -> float:
     """Return a lower bound on I(x; z) under data(x) q(z | x): how well a latent picks its own x out of a group.
 
-    It is 0 for a collapsed posterior, and cannot exceed ln ``group``. A context counts as a part of x.
+    It is 0 for a collapsed posterior, and cannot exceed ln ``group``. For a conditional model it bounds I(x; z |
+    context): an example is compared only with those in its group that have the same context.
     """
     values: list[float] = []
     with measuring(model, seed):
@@ -65,8 +65,15 @@ def encoder_information(model: Any, data: Examples, group: int = 256, examples: 
             for piece in zip(*(z[0].split(max(_PAIRS // len(x), 1)) for z in latents), strict=True):
                 crossed = tuple(z.unsqueeze(1).expand(-1, len(x), *z.shape[1:]) for z in piece)
                 rows.append(torch.stack(model.score_posterior(encoding, crossed, context)).sum(0))
-            values += info_nce(torch.cat(rows)).tolist()
+            scores, kinds = torch.cat(rows).cpu(), _kinds(context, len(x))
+            for kind in kinds.unique():
+                values += info_nce(scores[kinds == kind][:, kinds == kind]).tolist()
     return sum(values) / len(values)
+
+
+def _kinds(context: Tensor | None, batch: int) -> Tensor:
+    """Return a number for each example, equal where the contexts are."""
+    return torch.zeros(batch) if context is None else context.cpu().unique(dim=0, return_inverse=True)[1]
 
 
 def _generative_information(model: Any, data: Examples, examples: int, seed: int) -> float:
@@ -87,8 +94,7 @@ def mutual_information(
     """Bound I(x; z) under the model's own joint, and under that of the data and the encoder.
 
     Args:
-        model: a model with latents. For a conditional one, the generative bound and the rate are about I(x; z |
-            context), while the encoder's lower bound counts the context as a part of x.
+        model: a model with latents. For a conditional one, all three bounds are on I(x; z | context).
         data: real examples, which also give the contexts.
         group: how many examples each latent is compared with.
         examples: at most so many real ones enter the lower bound, and as many are simulated.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lvm.batching import Examples
-from lvm.distributions import is_discrete
+from lvm.distributions import discrete_width
 from lvm.evaluation.proposals import Source, require_latents, sampler
 from lvm.evaluation.sweep import measuring, sweep
 from lvm.parts import exact_log_prob
@@ -97,9 +97,9 @@ class Tally:
         self.values: list[float] = []  # floats, since many small tensors among large passing ones fragment the heap
         self.sizes: list[float] = []
 
-    def add(self, x: Tensor, discrete: bool, values: Tensor, sizes: Tensor | None = None) -> None:
-        """Take in a batch's scores, whether they are probabilities, and their effective sample sizes."""
-        self.dimensions = x[0].numel() if discrete else None
+    def add(self, x: Tensor, width: int, values: Tensor, sizes: Tensor | None = None) -> None:
+        """Take in a batch's scores, the `discrete_width` of its likelihood, and their effective sample sizes."""
+        self.dimensions = x[0].numel() // width if width else None
         self.values += values.tolist()
         self.sizes += [] if sizes is None else sizes.tolist()
 
@@ -131,7 +131,7 @@ def log_likelihood(
             such a distribution, or another model with the same latents, whose encoder is used.
         progress: whether a long job shows a bar on a terminal.
     """
-    score: Callable[..., tuple[bool, Tensor, Tensor | None]] = partial(_importance_sample, model, proposal)
+    score: Callable[..., tuple[int, Tensor, Tensor | None]] = partial(_importance_sample, model, proposal)
     method = f"bound from {samples:,} importance sample{'s' * (samples != 1)}"
     if proposal != "encoder":
         require_latents(model, "A proposal")
@@ -146,20 +146,20 @@ def log_likelihood(
         raise TypeError(f"Expected a model with latents or a log_prob, got a {type(model).__name__}.{hint}")
     tally, label = Tally(model), "likelihood" if progress else None
     with measuring(model, seed), evaluating(proposal) if isinstance(proposal, nn.Module) else nullcontext():
-        for x, context, counts in sweep(model, data, samples, partial(score, counts=[1]), label):
+        for x, context, counts in sweep(model, data, samples, None, label):
             tally.add(x, *score(x, context, counts))
     return tally.result(method)
 
 
-def _exact(model: Any, x: Tensor, context: Tensor | None, counts: list[int]) -> tuple[bool, Tensor, None]:
-    return levels_of(model) is not None, exact_log_prob(model, x, context), None
+def _exact(model: Any, x: Tensor, context: Tensor | None, counts: Iterable[int]) -> tuple[int, Tensor, None]:
+    return int(levels_of(model) is not None), exact_log_prob(model, x, context), None
 
 
 def _importance_sample(
-    model: Any, source: Source, x: Tensor, context: Tensor | None, counts: list[int]
-) -> tuple[bool, Tensor, Tensor]:
+    model: Any, source: Source, x: Tensor, context: Tensor | None, counts: Iterable[int]
+) -> tuple[int, Tensor, Tensor]:
     draw, weights = sampler(model, source, x, context), WeightSum()
     for count in counts:
         drawn = draw(count)
         weights.add(drawn.log_weights)
-    return is_discrete(drawn.joint.observation), weights.log_mean, weights.effective_size
+    return discrete_width(drawn.joint.observation), weights.log_mean, weights.effective_size

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lvm.batching import Examples
-from lvm.distributions import is_discrete
+from lvm.distributions import discrete_width
 from lvm.distributions.pixels import draw_index
 from lvm.evaluation.latents import Choices, choices_of, constraint_of, differentiating, survey
 from lvm.evaluation.likelihood import LogLikelihood, Tally, WeightSum
@@ -104,7 +104,7 @@ class LocalPosterior:
         self.model, self.x, self.context, self.encoding = model, x, context, model.observe(x, context)
         draw = sampler(model, "encoder", x, context)
         drawn = draw(1)
-        self.discrete = is_discrete(drawn.joint.observation)
+        self.width = discrete_width(drawn.joint.observation)
         self.layers: list[Any] = []
         for draws, posterior, prior in zip(survey(draw, at_once), drawn.drawn_from, drawn.joint.priors, strict=True):
             constraint, choices = constraint_of(prior) or constraint_of(posterior), choices_of(prior, draws)
@@ -250,9 +250,9 @@ def amortisation_gap(
             old, new = (_bounds(draw, samples, at_once) for draw in draws)
             trial = [_bounds(draw, math.ceil(samples / 4), at_once)[0] for draw in draws]  # on draws of its own
             elbo, *estimate = new.where(trial[1] > trial[0], old)
-            amortised.add(x, posterior.discrete, old[0])
-            local.add(x, posterior.discrete, elbo)
-            likelihood.add(x, posterior.discrete, *estimate)
+            amortised.add(x, posterior.width, old[0])
+            local.add(x, posterior.width, elbo)
+            likelihood.add(x, posterior.width, *estimate)
     return AmortisationGap(
         amortised.result("ELBO of the encoder"),
         local.result(f"ELBO after {steps:,} steps on each example"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -26,34 +27,48 @@ def measuring(model: nn.Module, seed: int) -> Iterator[None]:
         yield
 
 
-def _rows_that_fit(model: nn.Module, probe: Callable[..., Any], x: Tensor, context: Tensor | None) -> int:
-    """Return how many (example, sample) pairs to run at once, from the largest tensor that one of them makes."""
+@contextmanager
+def _gauge(model: nn.Module, x: Tensor) -> Iterator[Callable[[], int]]:
+    """Watch a pass of one row, and tell how many rows to run at once, by the largest tensor that it made."""
     sizes = [x.numel()]
 
     def note(module: nn.Module, inputs: Any, output: Any) -> None:
         if isinstance(output, Tensor):
             sizes.append(output.numel())
 
+    @cache
+    def rows() -> int:
+        # A CPU is fastest on pieces that fit its cache, but needs a few rows to reuse each weight that it reads.
+        cached = 2**20 if x.device.type == "cpu" else 2**25
+        return max(1, min(cached // max(sizes), 8192), min(2**23 // max(sizes), 32))
+
     with ExitStack() as stack:
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(module.register_forward_hook(note))
-        probe(x, context)
-    # A CPU is fastest on pieces that fit its cache, but needs a few rows to reuse each weight that it reads.
-    cached = 2**20 if x.device.type == "cpu" else 2**25
-    return max(1, min(cached // max(sizes), 8192), min(2**23 // max(sizes), 32))
+        yield rows
+
+
+def _counts(samples: int, step: int) -> list[int]:
+    return [min(step, samples - done) for done in range(0, samples, step)]
+
+
+def _one_then_the_rest(samples: int, rows: Callable[[], int]) -> Iterator[int]:
+    yield 1
+    yield from _counts(samples - 1, rows())
 
 
 def sweep(
-    model: nn.Module, data: Examples, samples: int, probe: Callable[..., Any], label: str | None
-) -> Iterator[tuple[Tensor, Tensor | None, list[int]]]:
+    model: nn.Module, data: Examples, samples: int, probe: Callable[..., Any] | None, label: str | None
+) -> Iterator[tuple[Tensor, Tensor | None, Any]]:
     """Yield each example once, in order, as (x, context, numbers of samples that add up to ``samples``).
 
     Args:
         model: gives the device, the levels, and whether labels are contexts.
         data: the examples.
         samples: how many each example is to get.
-        probe: runs the model once on (x, context), to find how much memory that takes.
+        probe: runs the model once on (x, context), to find how much memory that takes. With None, the caller's
+            own first sample serves, and the first example comes alone, with numbers that can be read only once.
         label: of the progress bar, which shows on a terminal once a second has passed. None hides it.
     """
     if not isinstance(samples, int) or samples < 1:
@@ -63,18 +78,28 @@ def sweep(
     first = next(stream, None)
     if first is None:
         raise ValueError("The data has no examples.")
-    rows = _rows_that_fit(model, probe, first[0][:1], None if first[1] is None else first[1][:1])
+    x, context = _cut(first, slice(1))
+    with _gauge(model, x) as measured:
+        if probe is None:
+            yield x, context, _one_then_the_rest(samples, measured)
+            first = _cut(first, slice(1, None))
+        else:
+            probe(x, context)
+    rows = measured()
     size = min(rows, max(rows // samples, 16))
     source = as_source(data)
     total = len(source) if isinstance(source, Sized) else None
     with progress_bar(bool(label), total=total, desc=label, unit="example", delay=1, leave=False) as bar:
-        for x, context in chain([first], stream):
-            for start in range(0, len(x), size):
-                piece = x[start : start + size]
-                step = rows // len(piece)
-                counts = [min(step, samples - done) for done in range(0, samples, step)]
-                yield piece, None if context is None else context[start : start + size], counts
-                bar.update(len(piece))
+        bar.update(probe is None)
+        for batch in chain([first], stream):
+            for start in range(0, len(batch[0]), size):
+                x, context = _cut(batch, slice(start, start + size))
+                yield x, context, _counts(samples, rows // len(x))
+                bar.update(len(x))
+
+
+def _cut(batch: Batch, rows: slice) -> Batch:
+    return batch[0][rows], None if batch[1] is None else batch[1][rows]
 
 
 def _checked(model: nn.Module, batch: Batch) -> Batch:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -45,7 +44,7 @@ def latent_usage(model: nn.Module, data: Examples, samples: int = 8, seed: int =
     sums: dict[int, Any] = defaultdict(float)
     examples = 0
     with measuring(model, seed):
-        for x, context, counts in sweep(model, data, samples, partial(_kl_sums, model, counts=[1]), None):
+        for x, context, counts in sweep(model, data, samples, None, None):
             examples += len(x)
             for layer, kl in _kl_sums(model, x, context, counts).items():
                 sums[layer] += kl
@@ -60,24 +59,29 @@ def activity(model: nn.Module, data: Examples, samples: int = 32, seed: int = 0)
     """Return Var_x(E_q[z | x]) for each layer, shaped like one latent. It never runs the decoder.
 
     Where the mean has no closed form, it is estimated from ``samples`` draws for each example, and their noise is
-    taken out of the variance, so that it makes no idle unit look active.
+    taken out of the variance, so that it makes no idle unit look active. Where the contexts are labels, the variance
+    is taken within each.
     """
     if not isinstance(model, LatentModel):
         raise TypeError(f"Expected a model with latents, got a {type(model).__name__}.")
     if samples < 2:
         raise ValueError(f"The activity needs at least 2 samples, got {samples}.")
-    sums: dict[int, Any] = defaultdict(float)
-    examples = 0
+    sums: dict[int, dict[int, Any]] = defaultdict(lambda: defaultdict(float))  # by layer, then by label
     with measuring(model, seed):
-        for x, context, counts in sweep(model, data, samples, partial(_moment_sums, model, counts=[1]), None):
-            examples += len(x)
+        for x, context, counts in sweep(model, data, samples, None, None):
+            labelled = context is not None and context.ndim == 1 and not context.is_floating_point()
+            labels = context.cpu() if context is not None and labelled else torch.zeros(len(x))
             for layer, moments in _moment_sums(model, x, context, counts).items():
                 mean, square = moments / samples
-                sums[layer] += torch.stack([mean, mean.square(), (square - mean.square()) / (samples - 1)]).sum(1)
-    moments_by_layer = (total / examples for total in sums.values())
-    return [
-        (square - mean.square() - noise * (1 - 1 / examples)).clamp(min=0) for mean, square, noise in moments_by_layer
-    ]
+                noise = (square - mean.square()) / (samples - 1)
+                terms = torch.stack([torch.ones_like(mean), mean, mean.square(), noise])
+                for label in labels.unique().tolist():
+                    sums[layer][label] += terms[:, labels == label].sum(1)
+    found = []
+    for by_label in sums.values():
+        n, total, square, noise = torch.stack(list(by_label.values()), 1)
+        found.append(((square - total.square() / n - noise * (1 - 1 / n)).sum(0) / n.sum(0)).clamp(min=0))
+    return found
 
 
 def _moment_sums(model: Any, x: Tensor, context: Tensor | None, counts: Iterable[int]) -> dict[int, Tensor]:

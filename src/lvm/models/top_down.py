@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from lvm.distributions import draw, log_density
+from lvm.distributions import draw, log_density, log_posterior
 from lvm.functional import repeat_batch
 from lvm.models.base import LatentBase, part_penalties, repeat_context, typical
 from lvm.parts import call, check_context, distribution_from, widen_pixels
@@ -96,7 +96,7 @@ class TopDownVAE(LatentBase):
         context = repeat_context(context, samples)
         for index, layer in self._downwards():
             z, posterior = latents[index].flatten(0, 1), layer.q(state, repeat_batch(encoding[index], samples), context)
-            scores.append(log_density(posterior, z, "posterior").reshape(samples, -1))
+            scores.append(log_posterior(posterior, z, "posterior").reshape(samples, -1))
             state = layer.after(state, z, context) if index else ()
         return tuple(scores[::-1])
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from lvm.distributions import draw, log_density, shape_of
+from lvm.distributions import draw, log_density, log_posterior, shape_of
 from lvm.models.base import LatentBase, part_penalties, repeat_context, typical
 from lvm.parts import check_context, distribution_from, widen_pixels
 from lvm.protocols import Joint, Layers, Proposal, takes_context
@@ -57,11 +57,11 @@ class VAE(LatentBase):
     def propose(self, encoding: Distribution, samples: int, context: Tensor | None = None) -> Proposal:
         if samples < 1:
             raise ValueError(f"The number of samples must be at least 1, got {samples}.")
-        z, log_posterior = draw(encoding, samples, "encoder")
-        return Proposal((z,), (log_posterior,), (encoding,))
+        z, log_q = draw(encoding, samples, "encoder")
+        return Proposal((z,), (log_q,), (encoding,))
 
     def score_posterior(self, encoding: Distribution, latents: Layers, context: Tensor | None = None) -> Layers:
-        return (log_density(encoding, latents[0], "encoder", batch_axes=2),)
+        return (log_posterior(encoding, latents[0], "encoder", batch_axes=2),)
 
     def score_joint(self, x: Tensor, latents: Layers, context: Tensor | None = None) -> Joint:
         check_context(self, context, len(x))

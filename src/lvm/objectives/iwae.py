@@ -4,11 +4,12 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from lvm.distributions import check_spaces, scores_slowly
+from lvm.distributions import check_spaces, scores_slowly, support_moves
 from lvm.functional import dreg_gate, importance_bound, stick_the_landing
 from lvm.objectives.variational import Variational
-from lvm.protocols import Estimate
+from lvm.protocols import Estimate, Proposal
 
 
 class IWAE(Variational):
@@ -18,7 +19,8 @@ class IWAE(Variational):
         model: any model with latents.
         samples: K.
         gradient: ``"dreg"`` (doubly reparameterised: unbiased, with lower variance for the encoder) or ``"pathwise"``.
-            The default is DReG, unless a posterior scores slowly, as an IAF does: DReG scores the latents again.
+            The default is DReG, unless it would be slow (it scores the latents again, which an IAF does in many
+            passes) or biased (by BatchNorm after the latents, or by a posterior whose support moves).
     """
 
     def __init__(self, model: nn.Module, samples: int, gradient: Literal["dreg", "pathwise"] | None = None) -> None:
@@ -29,8 +31,7 @@ class IWAE(Variational):
         proposal = self.model.propose(encoding, self.samples, context)
         self.require_pathwise(proposal)
         latents, log_posterior = proposal.latents, torch.stack(proposal.log_posterior).sum(0)
-        slow = any(scores_slowly(posterior) for posterior in proposal.posteriors)
-        if (self.gradient == "dreg" or (self.gradient is None and not slow)) and torch.is_grad_enabled():
+        if torch.is_grad_enabled() and self._uses_dreg(proposal):
             score = torch.stack(self.rescore(encoding, proposal, context)).sum(0)
             log_posterior, latents = dreg_gate(stick_the_landing(log_posterior, score), latents)
         joint = self.model.score_joint(x, latents, context)
@@ -38,3 +39,20 @@ class IWAE(Variational):
         bound = importance_bound(joint.log_likelihood + torch.stack(joint.log_prior).sum(0) - log_posterior)
         kl = tuple((q - p).mean() for q, p in zip(proposal.log_posterior, joint.log_prior, strict=True))
         return self.estimate(-bound.mean(), bound, joint.log_likelihood, kl, proposal)
+
+    def _uses_dreg(self, proposal: Proposal) -> bool:
+        if self.gradient == "pathwise":
+            return False
+        # DReG takes each weight to depend on its own latent alone, which batch statistics make untrue.
+        mixing = any(
+            isinstance(module, _BatchNorm) and module.training and not name.startswith("model.encoder.")
+            for name, module in self.named_modules()
+        )
+        if self.gradient is None:
+            return not (mixing or any(scores_slowly(q) or support_moves(q) for q in proposal.posteriors))
+        if mixing:
+            raise ValueError(
+                "BatchNorm after the latents mixes the samples, which would bias DReG. Use LayerNorm or GroupNorm "
+                "there, or gradient='pathwise'."
+            )
+        return True

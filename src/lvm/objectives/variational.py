@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lvm.distributions import check_spaces
+from lvm.distributions import check_spaces, support_moves
 from lvm.functional import with_gradient
 from lvm.objectives.base import Objective
 from lvm.protocols import Estimate, Inference, Joint, LatentModel, Layers, Proposal
@@ -45,9 +45,15 @@ class Variational(Objective):
 
     def rescore(self, encoding: Any, proposal: Proposal, context: Tensor | None) -> Layers:
         """Return log q of the proposal's latents, all detached, so that only q's parameters get its gradient."""
+        if torch.is_grad_enabled() and any(map(support_moves, proposal.posteriors)):
+            raise ValueError(
+                "The posterior's support moves with its parameters, so this gradient would be biased. "
+                "Use ELBO or IWAE with gradient='pathwise'."
+            )
         scores = self.model.score_posterior(encoding, tuple(z.detach() for z in proposal.latents), context)
-        for score, drawn in zip(scores[1:], proposal.log_posterior[1:], strict=True):
-            if free_to_read(score) and (score - drawn).abs().mean() > 1e-2 + 1e-4 * drawn.abs().mean():
+        for score, drawn, posterior in zip(scores, proposal.log_posterior, proposal.posteriors, strict=True):
+            rerun = posterior is not encoding and free_to_read(score)
+            if rerun and (score - drawn).abs().mean() > 1e-2 + 1e-4 * drawn.abs().mean():
                 raise ValueError(
                     "The posterior gave the same latents two different scores, so this gradient would be biased. Take "
                     "the dropout or other noise out of the networks between latents, or use gradient='pathwise'."

@@ -11,7 +11,8 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.distributions import biject_to, constraints
+from torch.distributions import constraints
+from torch.nn import functional as F
 
 from lvm.distributions.operations import innermost
 from lvm.distributions.sphere import sphere
@@ -54,14 +55,13 @@ def _as_rows(draws: Tensor, score: Score, support: constraints.Constraint | None
 
         return flat(draws * (spread * torch.randn_like(draws[..., :1])).exp()), lifted, False
     if factor is constraints.simplex:
-        unfold = biject_to(constraints.simplex)
-        free = unfold.inv(draws.double())
 
-        def unfolded(rows: Tensor) -> Tensor:
-            rows = rows.reshape(-1, *free.shape[1:])
-            return inside_score(unfold(rows)) + flat(unfold.log_abs_det_jacobian(rows, unfold(rows))).sum(1)
+        def unfolded(rows: Tensor) -> Tensor:  # of the logs of the ratios to the last share
+            log_shares = F.pad(rows.reshape(len(rows), *shape[:-1], -1), (0, 1)).log_softmax(-1)
+            return inside_score(log_shares.exp()) + flat(log_shares).sum(1)
 
-        return flat(free), unfolded, False
+        logs = draws.double().log()
+        return flat(logs[..., :-1] - logs[..., -1:]), unfolded, False
     discrete = factor.is_discrete if factor is not None else torch.equal(flat(draws), flat(draws).round())
     return flat(draws), lambda rows: inside_score(rows.reshape(-1, *shape)), discrete
 
@@ -79,6 +79,8 @@ def check_density(draws: Tensor, score: Score, support: constraints.Constraint |
 
     Returns None if all is well, or the reason why the test could not decide.
     """
+    if draws.is_floating_point() and ((draws > 0) & (draws <= torch.finfo(draws.dtype).tiny)).double().mean() > 1e-3:
+        return f"many draws are too small for {draws.dtype} to hold. Check the {what} with milder parameters"
     rows, log_density, discrete = _as_rows(draws, score, support)
     fitting, own = rows.tensor_split([len(rows) // 3])
     reference: Reference = Histograms(fitting) if discrete else Gaussians(fitting)

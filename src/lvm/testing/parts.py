@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
+from torch.distributions import Distribution, VonMises, constraints
 
-from lvm.distributions import Pixels, is_discrete, shape_of
+from lvm.distributions import Pixels, diagonal_normal, is_discrete, shape_of
 from lvm.distributions.operations import support_of
 from lvm.functional import sum_trailing
 from lvm.parts import distribution_from, widen_pixels
@@ -34,7 +34,7 @@ class Report:
 
 @dataclass
 class _Subject:
-    """A part with the input of one example, repeated on demand."""
+    """A part with its input. That of one example is repeated on demand."""
 
     part: nn.Module
     role: str
@@ -61,6 +61,10 @@ class _Subject:
 
     def cast(self, values: Tensor) -> Tensor:
         return values.to(dtype_of(self.part)) if values.is_floating_point() else widen_pixels(values, self.part)
+
+    def rows(self, rows: slice) -> "_Subject":
+        context = None if self.context is None else self.context[rows]
+        return _Subject(self.part, self.role, tuple(tensor[rows] for tensor in self.inputs), context)
 
     def changed(self, change: Callable[[Any], Any]) -> "_Subject":
         """Return a copy whose part and tensors have each gone through a function."""
@@ -110,6 +114,7 @@ def _saving(subject: _Subject) -> None:
     own = vars(nn.Module()).keys()
     for path, module in subject.part.named_modules():
         loose = [name for name, value in vars(module).items() if name not in own and _loose_state(value)]
+        loose = [name for name in loose if not {f"{name}_orig", f"{name}_g"} & module._parameters.keys()]  # derived
         _require(
             not loose or hasattr(module, "_flat_weights"),  # torch's recurrent layers list their own parameters
             f"Save and load: {'.'.join(filter(None, [path, *loose[:1]]))} is a plain attribute, which is not saved "
@@ -149,6 +154,15 @@ def _gradients(subject: _Subject) -> None:
         _compare_slopes(subject, step=1e-3, rounding=1e-6)
 
 
+def _implicit(node: Any, seen: set[Any]) -> bool:
+    """Return whether a graph has a Gamma or Dirichlet draw, whose gradient does not follow the draw of a fixed seed."""
+    if node is None or node in seen:
+        return False
+    seen.add(node)
+    drawn = "StandardGamma" in node.name() or "Dirichlet" in node.name()
+    return drawn or any(_implicit(parent, seen) for parent, _ in node.next_functions)
+
+
 def _compare_slopes(subject: _Subject, step: float, rounding: float) -> None:
     """Compare autograd with central differences, along a random direction for each tensor."""
     values, distribution = subject.draw(4), subject.distribution(4)
@@ -181,8 +195,8 @@ def _compare_slopes(subject: _Subject, step: float, rounding: float) -> None:
             # At a kink, such as a clamp's, autograd may give anything near the slopes on its two sides.
             ahead, behind = (ends[0] - ends[1]) / step, (ends[1] - ends[2]) / step
             slope, claimed = (ahead + behind) / 2, (gradient * direction).sum().item()
-            if label == "rsample" and claimed != 0:  # an implicit gradient, as a Gamma's, need not follow the draw
-                continue
+            if not math.isfinite(slope) or (label == "rsample" and claimed != 0 and _implicit(output.grad_fn, set())):
+                continue  # the step left the support, or the gradient is right only on average
             slack = 1e-3 + rounding * abs(ends[1]) / step + 5 * abs(ahead - behind)
             _require(
                 math.isclose(claimed, slope, rel_tol=1e-2, abs_tol=slack),
@@ -199,7 +213,39 @@ def _density(subject: _Subject, samples: int | None) -> str | None:
     def score(values: Tensor) -> Tensor:
         return torch.cat([subject.score(piece) for piece in values.split(_CHUNK)])
 
-    return check_density(draws, score, support_of(distribution), subject.role)
+    circular = isinstance(getattr(distribution, "base_dist", distribution), VonMises)  # whose density repeats
+    support = constraints.interval(-math.pi, math.pi) if circular else support_of(distribution)
+    return check_density(draws, score, support, subject.role)
+
+
+def _closed_form(subject: _Subject) -> None:
+    """Compare a prior's own ``kl_from`` with the sampled KL of a Gaussian posterior."""
+    if not hasattr(subject.distribution(1), "kl_from") or is_discrete(subject.distribution(1)):
+        return
+    draws = subject.draw(100)
+    posterior = diagonal_normal(draws[:1], 0.5 * draws.std(0, keepdim=True))
+    claimed = subject.distribution(1).kl_from(posterior)  # type: ignore[attr-defined]
+    if claimed is not None:
+        z = posterior.sample((4000,))
+        terms = posterior.log_prob(z)[:, 0] - subject.score(z[:, 0])
+        _require(
+            abs(claimed.sum() - terms.mean()) < 6 * terms.std() / len(terms) ** 0.5 + 1e-3,
+            f"Closed-form KL: kl_from gives {claimed.sum():.4g}, where sampling gives {terms.mean():.4g}.",
+        )
+
+
+def _rows_stay_apart(whole: _Subject) -> None:
+    """Each row of a batch of different inputs must give the distribution that it gives alone."""
+    if not whole.batched:
+        return
+    together = distribution_from(whole.part, whole.role, *whole.inputs, context=whole.context)
+    values = together.sample()
+    scores = sum_trailing(together.log_prob(values if isinstance(together, Pixels) else whole.cast(values)))
+    alone = torch.cat([whole.rows(slice(row, row + 1)).score(value[None]) for row, value in enumerate(values)])
+    _require(
+        torch.allclose(alone, scores, rtol=1e-3, atol=1e-3, equal_nan=True),
+        "Shapes: the distribution for one input depends on the others in its batch, or on its place there.",
+    )
 
 
 @contextmanager
@@ -218,13 +264,25 @@ def _check(
 ) -> Report:
     if takes_context(part) != (context is not None):
         raise ValueError(f"Give context= if, and only if, the {role} takes one.")
-    report, context = Report(), None if context is None else context[:1]
-    subject = _Subject(part, role, tuple(widen_pixels(tensor[:1], part) for tensor in inputs), context)
+    report, whole = Report(), _Subject(part, role, tuple(widen_pixels(tensor, part) for tensor in inputs), context)
     with torch.no_grad(), seeded(0, torch.device("cpu")), _without_validation():
-        subject = subject.changed(lambda item: item.cpu().eval() if isinstance(item, nn.Module) else item.cpu().clone())
+        whole = whole.rows(slice(4)).changed(
+            lambda item: item.cpu().eval() if isinstance(item, nn.Module) else item.detach().cpu().clone()
+        )
+        subject = whole.rows(slice(1))
+
+        def shapes(subject: _Subject) -> None:
+            _shapes(subject)
+            _rows_stay_apart(whole)
+
+        def density(subject: _Subject) -> str | None:
+            reason = _density(subject, samples)
+            _closed_form(subject)
+            return reason
+
         checks: dict[str, Callable[[_Subject], str | None]] = {
-            "shapes": _shapes,
-            "normalisation and sampler": lambda subject: _density(subject, samples),
+            "shapes": shapes,
+            "normalisation and sampler": density,
             "save and load": _saving,
             "gradients": _gradients,
             "device": _device,
@@ -257,10 +315,10 @@ def check_prior(prior: nn.Module, context: Tensor | None = None, samples: int | 
 
 
 def check_encoder(encoder: nn.Module, x: Tensor, context: Tensor | None = None, samples: int | None = None) -> Report:
-    """Test an encoder as `check_prior` tests a prior, at the first example of the batch x."""
+    """Test an encoder as `check_prior` tests a prior, at the first of a batch x of different examples."""
     return _check(encoder, "encoder", (x,), context, samples)
 
 
 def check_decoder(decoder: nn.Module, z: Tensor, context: Tensor | None = None, samples: int | None = None) -> Report:
-    """Test a decoder as `check_prior` tests a prior, at the first latent of the batch z."""
+    """Test a decoder as `check_prior` tests a prior, at the first of a batch z of different latents."""
     return _check(decoder, "decoder", (z,), context, samples)
