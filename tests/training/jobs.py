@@ -122,7 +122,7 @@ def error_of(function):
 def example(name):
     small = "--steps 2 --batch-size 6 --size 8 8 --valid-size 5 --eval-size 7 --eval-samples 2 --device cpu"
     sys.argv = [name, "--out", name, *small.split()]
-    runpy.run_path(Path(__file__).parents[2] / "examples" / f"{name}.py", run_name="__main__")
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"), run_name="__main__")
 
 
 def first_job():

@@ -1,30 +1,20 @@
 import errno
 import os
-import random
 import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset
-from training.toys import PIXELS, Denoise, Location, X, assert_same, contents, interrupt, train, vae
+from torch.utils.data import DataLoader, TensorDataset
+from training.toys import PIXELS, Augmented, Denoise, Location, X, assert_same, contents, interrupt, train, vae
 
 import lvm
 from lvm.training import constant, load_weights, read_metrics, trainer
 from lvm.training.files import read_state
-
-
-class Augmented(Dataset):
-    def __len__(self):
-        return len(X)
-
-    def __getitem__(self, index):
-        return X[index] + torch.rand(()) + random.random() + float(np.random.rand())
 
 
 def assert_same_run(folder, other):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from training.toys import PIXELS, Denoise, Location, X, contents, train, vae
+from training.toys import PIXELS, Augmented, Denoise, Location, X, contents, train, vae
 
 import lvm
 from lvm.training import constant, read_config
@@ -253,3 +253,45 @@ def test_an_attribute_that_a_later_release_adds_does_not_refuse_an_old_run(tmp_p
     config["versions"]["lvm"] = "0.0"
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert train(Denoise(nn.Linear(3, 3)), out=tmp_path, steps=2).steps == 2
+
+
+def test_the_trained_weights_that_a_run_starts_from_count(tmp_path):
+    def fine_tune(pretraining, **options):
+        objective = Location()
+        if pretraining:
+            train(objective, X + 1, steps=pretraining)
+        return train(objective, steps=2, **options)
+
+    folder = fine_tune(1, out=tmp_path / "{id}").folder
+    assert fine_tune(1, out=tmp_path / "{id}").folder == folder != fine_tune(2, out=tmp_path / "{id}").folder
+    for pretraining, named in [(2, "the trained weights"), (0, "untrained weights")]:
+        with pytest.raises(ValueError, match=f"start was the trained weights .*, is {named}"):
+            fine_tune(pretraining, out=folder)
+
+    lvm.load_weights((loaded := Location()).model, folder)
+    assert train(loaded, steps=3, out=tmp_path / "{id}").folder == folder  # its own weights are no new start
+
+
+def test_the_same_objects_resume_after_a_crash_as_in_a_notebook(tmp_path):
+    objective = Denoise().at([12], lambda x: 1 / 0)
+    folder = train(objective, out=tmp_path / "{id}", epochs=1).folder
+    with pytest.raises(ZeroDivisionError):
+        train(objective, out=tmp_path / "{id}")
+    assert train(objective, out=tmp_path / "{id}").folder == folder
+
+
+def test_a_loaders_workers_do_not_count_and_resume_exactly(tmp_path):
+    def attempt(workers, out, **options):
+        loader = DataLoader(Augmented(), 5, shuffle=True, num_workers=workers)
+        return train(Location(), loader, out=out and tmp_path / out, schedule=constant, epochs=1, **options)
+
+    folder = attempt(1, "{id}", steps=3).folder
+    assert attempt(1, "{id}").objective.model["loc"] == attempt(1, None).objective.model["loc"]
+    assert attempt(0, "{id}").folder == folder
+
+
+def test_a_notebooks_globals_count_although_its_kernel_is_installed(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", "/site-packages/kernel.py", raising=False)
+    train(cell(), PIXELS, out=tmp_path, steps=1)
+    with pytest.raises(ValueError, match="FLOOR"):
+        train(cell(PRIOR.replace("= 0.1,", "= 0.2,")), PIXELS, out=tmp_path, steps=1)

@@ -1,7 +1,11 @@
 """Small models and objectives for the tests of training."""
 
+import random
+
+import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import Dataset
 
 import lvm
 from lvm.protocols import Estimate
@@ -51,6 +55,14 @@ class Location(nn.Module):
     def forward(self, x, context=None):
         error = (x - self.model["loc"]).square().sum(1)
         return Estimate(error.mean(), -error.detach(), {"x": x.mean()})
+
+
+class Augmented(Dataset):
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return X[index] + torch.rand(()) + random.random() + float(np.random.rand())
 
 
 def vae(prior=None, likelihood=None, seed=0):

@@ -89,7 +89,8 @@ def pool_gradients(parameters: list[Tensor], examples: int, probe: Tensor) -> Te
     gradients = []
     for parameter, anywhere in zip(parameters, used, strict=True):
         if anywhere:
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad.mul_(examples))
     probe = probe.to(torch.promote_types(parameters[0].dtype, torch.float32), copy=True)  # alike in all processes
     total = probe.new_full((), examples)
