@@ -153,5 +153,6 @@ def test_the_probabilities_of_all_images_sum_to_one_with_lvms_own_parts(make):
     for parameter in model.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
     x = all_examples(model.sample(1).shape[1:], 2)
-    result = lvm.annealed_log_likelihood(model, x, 4, 200, leapfrogs=1)
+    start = "encoder" if isinstance(model, lvm.VAE) else "prior"  # an untrained hierarchy's q is too narrow
+    result = lvm.annealed_log_likelihood(model, x, 4, 200, start=start, leapfrogs=1)
     assert result.values.exp().sum().item() == pytest.approx(1, abs=0.06)
