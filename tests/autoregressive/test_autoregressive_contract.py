@@ -1,5 +1,6 @@
 """What every autoregressive model must do."""
 
+import io
 import math
 from functools import partial
 
@@ -9,6 +10,7 @@ from contracts import all_examples, assert_compiles, assert_counts_fit, assert_r
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from tqdm import tqdm
 
 import lvm
 from lvm.likelihoods import Bernoulli, Categorical, DiscretizedGaussian, Gaussian, LogisticMixture
@@ -320,3 +322,11 @@ def test_serves_as_decoder_and_prior_of_a_vae():
         marginal = model.decoder(model.prior.sample(2000)).log_prob(examples[:, None]).exp().mean(1)
     assert_counts_fit(index_of(model.sample(1000), 2), marginal)
     assert model.reconstruct(examples).shape == examples.shape
+
+
+def test_progress_counts_every_value_once(monkeypatch):
+    screen = io.StringIO()
+    shown = {"file": screen, "disable": False, "delay": 0, "leave": True}
+    monkeypatch.setattr("lvm.autoregressive.base.tqdm", lambda **options: tqdm(**options | shown))
+    lvm.PixelCNN((3, 4, 5), Bernoulli(), 4, 1).sample(3)
+    assert "180/180" in screen.getvalue()
