@@ -63,7 +63,7 @@ def main(settings: Settings) -> None:
             model.prior.start_at(data.train.subset(100).images)
         experiment.fit(lvm.ELBO(model), stage="" if prior == "custom" else prior)
         models[prior] = model
-        scores[prior] = lvm.log_likelihood(model, experiment.test, settings.eval_samples, settings.seed)
+        scores[prior] = experiment.log_likelihood(model)
     for prior, score in scores.items():
         print(f"{prior:>8} prior: {score}")
     experiment.report(models["custom"], nll_by_prior={prior: score.nll for prior, score in scores.items()})

@@ -12,7 +12,7 @@ from lvm.nn import MLP, ConvDecoder, ConvEncoder
 
 @dataclass
 class Settings(lvm.experiment.Settings):
-    default_steps = 1500
+    default_steps = 1200
 
     batch_size: int = 32
     lr: float = 3e-3
@@ -30,7 +30,7 @@ def make_model(
     shape: Sequence[int], levels: int | None, latents: str = "one-level", channels: int = 16, layers: int = 3
 ) -> nn.Module:
     widths, features = (channels, 2 * channels), (channels // 2, *shape[1:])
-    pixels = lvm.GatedPixelCNN(shape, lvm.likelihoods.for_levels(levels), channels, layers, latents=features)
+    pixels = lvm.PixelCNN(shape, lvm.likelihoods.for_levels(levels), channels, layers, latents=features)
 
     def decoder(latent: Sequence[int]) -> lvm.Decoder:  # an autoregressive model stands where a likelihood would
         return lvm.Decoder(ConvDecoder(latent, features, widths), pixels)
@@ -60,7 +60,7 @@ def main(settings: Settings) -> None:
     if settings.latents == "deterministic":
         objective = lvm.objectives.Reconstruction(model)
     else:  # without a warm-up, the PixelCNN learns to do without the latents before they are of any use
-        objective = lvm.ELBO(model, beta=lvm.objectives.Warmup(500))
+        objective = lvm.ELBO(model, beta=lvm.objectives.Warmup(400))
     experiment.fit(objective)
     lvm.plot.decodings(model, experiment.examples(model, 8)[0], experiment.path("decodings.png"))
     experiment.report(model, likelihood=objective.has_bound)

@@ -12,7 +12,7 @@ from lvm.distributions import Pixels, draw, log_density, pixel_dtype, shape_of
 from lvm.distributions.operations import innermost, support_of
 from lvm.flows.logistic import StandardLogistic
 from lvm.models.base import LatentBase, part_penalties, repeat_context
-from lvm.models.stacked import _fold, _unfold
+from lvm.models.stacked import fold, unfold
 from lvm.parts import check_context, distribution_from, exact_log_prob
 from lvm.protocols import Inference, Joint, LatentModel, Layers, Proposal, levels_of, takes_context
 from lvm.runtime import dtype_of, evaluating
@@ -107,7 +107,7 @@ class Dequantized(nn.Module):
             return Proposal((logit_u,), (log_q,), (encoding.noise,))
         y, context = self._inputs(encoding.x, logit_u, context)
         inner = self.density.propose(self.density.observe(y, context), 1, context)
-        latents, log_posterior = _unfold(inner.latents, samples), _unfold(inner.log_posterior, samples)
+        latents, log_posterior = unfold(inner.latents, samples), unfold(inner.log_posterior, samples)
         return Proposal((logit_u, *latents), (log_q, *log_posterior), (encoding.noise, *inner.posteriors))
 
     def score_posterior(self, encoding: _Encoding, latents: Layers, context: Tensor | None = None) -> Layers:
@@ -115,8 +115,8 @@ class Dequantized(nn.Module):
         if not self._has_latents:
             return (log_q,)
         y, context = self._inputs(encoding.x, latents[0], context)
-        inner = self.density.score_posterior(self.density.observe(y, context), _fold(latents[1:]), context)
-        return (log_q, *_unfold(inner, len(log_q)))
+        inner = self.density.score_posterior(self.density.observe(y, context), fold(latents[1:]), context)
+        return (log_q, *unfold(inner, len(log_q)))
 
     def score_joint(self, x: Tensor, latents: Layers, context: Tensor | None = None) -> Joint:
         check_context(self, context, len(x))
@@ -129,15 +129,15 @@ class Dequantized(nn.Module):
         if not self._has_latents:
             inner = Joint(exact_log_prob(self.density, y, context)[None], (), (), (), cells)
         else:
-            inner = self.density.score_joint(y, _fold(latents[1:]), context)
-        log_cube, *log_priors = _unfold((inner.log_likelihood, *inner.log_prior), len(logit_u))
+            inner = self.density.score_joint(y, fold(latents[1:]), context)
+        log_cube, *log_priors = unfold((inner.log_likelihood, *inner.log_prior), len(logit_u))
         log_prior = (prior.log_prob(logit_u), *log_priors)
         return Joint(log_cube + log_volume, log_prior, (prior, *inner.priors), (True, *inner.closed_form), cells)
 
     def penalties(self, proposal: Proposal) -> dict[str, Tensor]:
         found = part_penalties([self.noise], proposal.latents[0], proposal.posteriors[0])
         if self._has_latents:
-            inner = Proposal(_fold(proposal.latents[1:]), _fold(proposal.log_posterior[1:]), proposal.posteriors[1:])
+            inner = Proposal(fold(proposal.latents[1:]), fold(proposal.log_posterior[1:]), proposal.posteriors[1:])
             for name, penalty in self.density.penalties(inner).items():
                 found[name] = found.get(name, 0) + penalty
         return found

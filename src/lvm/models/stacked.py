@@ -33,29 +33,29 @@ class StackedVAE(VAE):
         z, context = lower.latents[0], self._upper_context(context, samples)
         upper = self.prior.propose(self.prior.observe(z.flatten(0, 1), context), 1, context)
         return Proposal(
-            lower.latents + _unfold(upper.latents, samples),
-            lower.log_posterior + _unfold(upper.log_posterior, samples),
+            lower.latents + unfold(upper.latents, samples),
+            lower.log_posterior + unfold(upper.log_posterior, samples),
             lower.posteriors + upper.posteriors,
         )
 
     def score_posterior(self, encoding: Distribution, latents: Layers, context: Tensor | None = None) -> Layers:
         z, context = latents[0], self._upper_context(context, len(latents[0]))
-        upper = self.prior.score_posterior(self.prior.observe(z.flatten(0, 1), context), _fold(latents[1:]), context)
-        return super().score_posterior(encoding, latents) + _unfold(upper, len(z))
+        upper = self.prior.score_posterior(self.prior.observe(z.flatten(0, 1), context), fold(latents[1:]), context)
+        return super().score_posterior(encoding, latents) + unfold(upper, len(z))
 
     def score_joint(self, x: Tensor, latents: Layers, context: Tensor | None = None) -> Joint:
         check_context(self, context, len(x))
         z = latents[0]
-        upper = self.prior.score_joint(z.flatten(0, 1), _fold(latents[1:]), self._upper_context(context, len(z)))
+        upper = self.prior.score_joint(z.flatten(0, 1), fold(latents[1:]), self._upper_context(context, len(z)))
         log_likelihood, observation = self.score_data(x, z, context)
-        log_prior = _unfold((upper.log_likelihood, *upper.log_prior), len(z))
+        log_prior = unfold((upper.log_likelihood, *upper.log_prior), len(z))
         # z₂ is drawn given z₁, so p(z₁ | z₂) is no fixed distribution to take the KL of q(z₁ | x) against.
         closed_form = (False, *upper.closed_form)
         return Joint(log_likelihood, log_prior, (upper.observation, *upper.priors), closed_form, observation)
 
     def penalties(self, proposal: Proposal) -> dict[str, Tensor]:
         found = super().penalties(proposal)
-        upper = Proposal(_fold(proposal.latents[1:]), _fold(proposal.log_posterior[1:]), proposal.posteriors[1:])
+        upper = Proposal(fold(proposal.latents[1:]), fold(proposal.log_posterior[1:]), proposal.posteriors[1:])
         for name, penalty in self.prior.penalties(upper).items():
             found[name] = found.get(name, 0) + penalty
         return found
@@ -68,10 +68,11 @@ class StackedVAE(VAE):
         return repeat_context(context, samples) if takes_context(self.prior) else None
 
 
-def _fold(layers: Layers) -> Layers:
+def fold(layers: Layers) -> Layers:
     """(samples, batch, ...) to (1, samples × batch, ...): each sample of z₁ is one example to the model above."""
     return tuple(layer.flatten(0, 1).unsqueeze(0) for layer in layers)
 
 
-def _unfold(layers: Layers, samples: int) -> Layers:
+def unfold(layers: Layers, samples: int) -> Layers:
+    """Undo `fold`."""
     return tuple(layer[0].unflatten(0, (samples, -1)) for layer in layers)

@@ -1,0 +1,77 @@
+"""Run the benchmarks on the device at hand, one process each, and write their tables to docs/speed-<device>.md."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+import lvm
+
+HERE = Path(__file__).parent
+Name = Literal["peers", "codebook", "pixelcnn"]
+TITLES = {"peers": "VAE and IWAE", "codebook": "Codebook", "pixelcnn": "PixelCNN family"}
+HEAD = """# Measured speed: {}
+
+`python benchmarks/run.py` writes this page. [Speed](speed.md) has the method and the targets.
+"""
+
+
+@dataclass
+class Settings:
+    only: tuple[Name, ...] = tuple(TITLES)
+    """Which to run. The others keep their tables."""
+    device: str = "auto"
+    quick: bool = False
+    """A smoke run of each, which writes nothing."""
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def measure(name: str, device: torch.device, quick: bool) -> str | None:
+    """Show a benchmark's output as it comes, and return it, or None if the benchmark failed."""
+    command = [sys.executable, "-u", HERE / f"{name}.py", "--device", str(device), *["--quick"] * quick]
+    lines = []
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, encoding="utf-8", env=os.environ | {"PYTHONUTF8": "1"}
+    ) as child:
+        for line in child.stdout:
+            print(line, end="", flush=True)
+            lines.append(line)
+    return None if child.returncode else "".join(lines)
+
+
+def main(settings: Settings) -> None:
+    device = lvm.training.pick_device(settings.device)
+    page, failed = HERE.parent / "docs" / f"speed-{device.type}.md", []
+    old = page.read_text("utf-8") if page.exists() else ""
+    sections = dict(re.findall(r"^## (.*)\n\n((?:(?!## ).*\n)*)", old, re.MULTILINE))
+    for name in settings.only:
+        print(f"\n## {TITLES[name]}\n", flush=True)
+        if (output := measure(name, device, settings.quick)) is None:
+            failed.append(name)
+        elif not settings.quick:
+            sections[TITLES[name]] = (
+                f"`benchmarks/{name}.py` on {hardware(device)}, torch {torch.__version__}.\n\n{output}"
+            )
+            body = "".join(
+                f"\n## {title}\n\n{sections[title].strip()}\n" for title in TITLES.values() if title in sections
+            )
+            lvm.training.write_atomically(page, HEAD.format(device.type) + body)
+    if failed:
+        sys.exit(f'These failed: {", ".join(failed)}. The peers come with pip install -e ".[bench]".')
+
+
+if __name__ == "__main__":
+    lvm.experiment.launch(main, Settings)
