@@ -6,15 +6,16 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 import lvm
 from lvm.evaluation import beta_vae_metric, embeddings, factor_information, mutual_information_gap
-from lvm.objectives import BetaTCVAE, Capacity
+from lvm.objectives import BetaRamp, BetaTCVAE, Capacity
 
 
 @dataclass
 class Settings(lvm.experiment.Settings):
-    default_steps = 8000
+    default_steps = 6000
 
     data: str = "sprites"
     """sprites, the path of the dSprites .npz file, or any other images, which have no factors to score."""
@@ -26,45 +27,64 @@ class Settings(lvm.experiment.Settings):
     """The weight of the penalty in the loss. The reported bound and likelihood never include it."""
     penalty: Literal["kl", "capacity", "total-correlation"] = "kl"
     """What β weighs: the KL, its distance from a rising capacity (try --beta 100), or its total correlation."""
+    start_beta: float | None = None
+    """A β above 1 falls from here, so that position is learned first. By default pixels / 128; 0 keeps β constant."""
     capacity: float = 15.0
-    """With --penalty capacity, the KL in nats that is reached after --capacity-steps updates."""
-    capacity_steps: int = 6000
+    """With --penalty capacity, the KL to reach, in nats."""
+    ramp_steps: int = 1000
+    """Updates until the weight has fallen to β, or the capacity has risen."""
     latents: int = 10
 
 
-class Resize(nn.Module):
+class Spectrum(nn.Module):
+    """An image's lowest cosine coefficients, the finer ones damped, so that nearby shapes start with nearby codes."""
+
+    def __init__(self, size: Sequence[int], grid: Sequence[int]) -> None:
+        super().__init__()
+        for name, side, count in zip(("rows", "columns"), size, grid, strict=True):
+            angles = torch.outer(torch.arange(count), torch.arange(side) + 0.5) * torch.pi / side
+            self.register_buffer(name, angles.cos() / side, persistent=False)
+        frequency = torch.hypot(torch.arange(float(grid[0]))[:, None], torch.arange(float(grid[1])))
+        self.register_buffer("gain", 64 * frequency.clamp(min=1) ** -1.5, persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.rows @ images @ self.columns.T * self.gain
+
+
+class Enlarge(nn.Module):
     """Bicubic resampling as two matrix products, which a CPU differentiates far faster than ``nn.Upsample``."""
 
-    def __init__(self, old: Sequence[int], new: Sequence[int]) -> None:
+    def __init__(self, grid: Sequence[int], size: Sequence[int]) -> None:
         super().__init__()
-        for name, before, after in zip(("rows", "columns"), old, new, strict=True):
-            identity = torch.eye(before)[None, None]
-            matrix = nn.functional.interpolate(identity, (after, before), mode="bicubic", antialias=True)[0, 0]
-            self.register_buffer(name, matrix, persistent=False)
+        for name, count, side in zip(("rows", "columns"), grid, size, strict=True):
+            matrix = F.interpolate(torch.eye(count)[None, None], (side, count), mode="bicubic", antialias=True)
+            self.register_buffer(name, matrix[0, 0], persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.rows @ images @ self.columns.T
 
 
 def make_model(shape: Sequence[int], levels: int | None, latents: int = 10) -> lvm.VAE:
-    """Two MLPs. They see and draw large images on a coarser grid, but the likelihood still scores every pixel."""
+    """Two MLPs. They see and draw large images at a lower resolution, but the likelihood still scores every pixel."""
     likelihood, (channels, *size) = lvm.likelihoods.for_levels(levels), shape
     grid = [side if side <= 32 else max(side // 4, 16) for side in size]
     encoder = lvm.nn.MLP((channels, *grid), [256, 192, 128], 2 * latents)
     decoder = lvm.nn.MLP(latents, [128, 192, 256], likelihood.parameter_shape((channels, *grid)))
     return lvm.VAE(
-        lvm.GaussianEncoder(nn.Sequential(Resize(size, grid), encoder), None if levels == 2 else levels),
-        lvm.Decoder(nn.Sequential(decoder, Resize(grid, size)), likelihood),
+        lvm.GaussianEncoder(nn.Sequential(Spectrum(size, grid), encoder), None if levels == 2 else levels),
+        lvm.Decoder(nn.Sequential(decoder, Enlarge(grid, size)), likelihood),
         lvm.StandardNormal(latents),
     )
 
 
-def make_objective(model: lvm.VAE, settings: Settings, data_size: int) -> lvm.ELBO:
+def make_objective(model: lvm.VAE, settings: Settings, train: lvm.data.Split) -> lvm.ELBO:
     if settings.penalty == "total-correlation":
-        return BetaTCVAE(model, data_size, settings.beta)
+        return BetaTCVAE(model, len(train), settings.beta)
     if settings.penalty == "capacity":
-        return lvm.ELBO(model, beta=Capacity(settings.capacity, settings.capacity_steps, settings.beta))
-    return lvm.ELBO(model, beta=settings.beta)
+        return lvm.ELBO(model, beta=Capacity(settings.capacity, settings.ramp_steps, settings.beta))
+    start = torch.Size(train.shape).numel() / 128 if settings.start_beta is None else settings.start_beta
+    ramp = 1 < settings.beta < start
+    return lvm.ELBO(model, beta=BetaRamp(start, settings.beta, settings.ramp_steps) if ramp else settings.beta)
 
 
 def disentanglement(model: lvm.VAE, data: lvm.data.Data) -> dict[str, Any]:
@@ -84,9 +104,9 @@ def main(settings: Settings) -> None:
     experiment = lvm.experiment.Experiment("beta_vae", settings)
     data = experiment.data
     model = experiment.build(make_model, shape=data.shape, levels=data.levels, latents=settings.latents)
-    shrink, decoder = model.encoder.net[0], model.decoder.net[0]
-    decoder.set_output_bias(shrink(model.decoder.likelihood.initial(data.train.mean())))
-    experiment.fit(make_objective(model, settings, len(data.train)))
+    mlp, bias = model.decoder.net[0], model.decoder.likelihood.initial(data.train.mean())
+    mlp.set_output_bias(F.adaptive_avg_pool2d(bias, mlp.output_shape[1:]))
+    experiment.fit(make_objective(model, settings, data.train))
 
     (usage,) = lvm.latent_usage(model, experiment.valid, samples=2)
     busiest = usage.kl_by_dimension.argsort(descending=True)[:10].tolist()  # one in each row, from the top

@@ -52,8 +52,8 @@ def test_images_without_factors_get_a_likelihood_and_no_scores(tmp_path):
     assert result["nll"] > 0 and result["mig"] is None and result["beta_vae_metric"] is None
 
 
-@pytest.mark.parametrize(("old", "new"), [((64, 40), (16, 16)), ((16, 9), (48, 9))])
-def test_resize_is_torchs_bicubic(old, new):
-    images = torch.rand(2, 3, *old)
-    expected = torch.nn.functional.interpolate(images, new, mode="bicubic", antialias=True)
-    torch.testing.assert_close(beta_vae.Resize(old, new)(images), expected)
+@pytest.mark.parametrize(("beta", "side", "first"), [(1, 64, 1), (4, 64, 32), (4, 32, 8), (50, 64, 50)])
+def test_a_beta_above_one_starts_higher_on_larger_images(beta, side, first):
+    train = lvm.data.load_unsplit(torch.zeros(2, 1, side, side, dtype=torch.uint8))
+    objective = beta_vae.make_objective(beta_vae.make_model(train.shape, 2), beta_vae.Settings(beta=beta), train)
+    assert objective.weight((torch.tensor(1.0),)) == first

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributions import MultivariateNormal, Normal
 
 import lvm
-from lvm.objectives import BetaTCVAE, Capacity
+from lvm.objectives import BetaRamp, BetaTCVAE, Capacity
 from lvm.objectives.disentangling import aggregate_terms, aggregate_weights
 
 SHAPE = (1, 4, 3)
@@ -37,6 +37,7 @@ def seeded(objective, *batch):
 
 OBJECTIVES = {
     "capacity": lambda model: lvm.ELBO(model, beta=Capacity(5, steps=8, beta=3)),
+    "ramp": lambda model: lvm.ELBO(model, beta=BetaRamp(8, 2, steps=4)),
     "total correlation": lambda model: BetaTCVAE(model, 50, alpha=0.5, gamma=2),
 }
 each_objective = pytest.mark.parametrize("make", OBJECTIVES.values(), ids=OBJECTIVES)
@@ -75,6 +76,13 @@ def test_the_capacity_pulls_the_kl_of_all_layers_from_either_side(kl, slope):
     weight.advance()
     (loss := weight(layers)).backward()
     assert loss == 21 and layers[0].grad.tolist() == [slope, slope]
+
+
+def test_beta_falls_to_its_end_and_stays():
+    objective, x = lvm.ELBO(image_vae(), beta=BetaRamp(10, 4, steps=2)), images(5)
+    for beta in (10, 7, 4, 4):
+        assert seeded(objective, x).loss == seeded(lvm.ELBO(objective.model, beta=beta), x).loss
+        objective.advance()
 
 
 def test_a_resumed_run_goes_on_with_its_capacity(tmp_path):

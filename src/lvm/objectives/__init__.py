@@ -1,7 +1,7 @@
 """Objectives: thin modules that own a model and turn a batch into a loss, a bound and metrics."""
 
 from lvm.objectives.base import MaximumLikelihood, Objective, Reconstruction
-from lvm.objectives.disentangling import BetaTCVAE, Capacity
+from lvm.objectives.disentangling import BetaRamp, BetaTCVAE, Capacity
 from lvm.objectives.elbo import ELBO
 from lvm.objectives.gumbel import Cooling, GumbelSoftmax
 from lvm.objectives.iwae import IWAE
@@ -16,6 +16,7 @@ __all__ = [
     "NVIL",
     "VIMCO",
     "Beta",
+    "BetaRamp",
     "BetaTCVAE",
     "Capacity",
     "Cooling",

@@ -12,7 +12,26 @@ from lvm.protocols import Estimate, Layers, Proposal
 from lvm.runtime import widen
 
 
-class Capacity(KLWeight):
+class _Ramp(KLWeight):
+    """A weight that changes over its first ``steps`` updates, and then stays."""
+
+    step: Tensor
+
+    def __init__(self, steps: int) -> None:
+        super().__init__()
+        if not 1 <= steps < math.inf:
+            raise ValueError(f"{type(self).__name__} needs at least 1 step, got steps={steps}.")
+        self.steps = steps
+        self.register_buffer("step", torch.zeros((), dtype=torch.int64))
+
+    def advance(self) -> None:
+        self.step.add_(1)
+
+    def progress(self, like: Tensor) -> Tensor:
+        return (self.step.to(like.dtype) / self.steps).clamp(max=1)
+
+
+class Capacity(_Ramp):
     """β |KL − C|, where the capacity C rises in a straight line from 0 to ``nats`` over ``steps`` updates.
 
     Burgess et al. (2018), "Understanding disentangling in β-VAE", who call the weight γ. The KL is the batch mean,
@@ -25,23 +44,36 @@ class Capacity(KLWeight):
         tensor(200.)
     """
 
-    step: Tensor
-
     def __init__(self, nats: float, steps: int, beta: float = 100.0) -> None:
-        super().__init__()
+        super().__init__(steps)
         _check_weights(nats=nats, beta=beta)
-        if not 1 <= steps < math.inf:
-            raise ValueError(f"The capacity needs at least 1 step to rise, got steps={steps}.")
-        self.nats, self.steps, self.beta = float(nats), steps, float(beta)
-        self.register_buffer("step", torch.zeros((), dtype=torch.int64))
-
-    def advance(self) -> None:
-        self.step += 1
+        self.nats, self.beta = float(nats), float(beta)
 
     def forward(self, kl: Layers) -> Tensor:
         rate = total(kl)
-        capacity = self.nats * (self.step.to(rate.dtype) / self.steps).clamp(max=1)
-        return self.beta * (rate - capacity).abs()
+        return self.beta * (rate - self.nats * self.progress(rate)).abs()
+
+
+class BetaRamp(_Ramp):
+    """β × KL, where β goes in a straight line from ``start`` to ``end`` over ``steps`` updates.
+
+    From a high start the latents wake one at a time, as under a rising `Capacity`, and the loss ends as a β-VAE's.
+
+    Example:
+        >>> weight = BetaRamp(start=32, end=4, steps=2)
+        >>> weight.advance()
+        >>> weight((torch.tensor(1.0),))
+        tensor(18.)
+    """
+
+    def __init__(self, start: float, end: float, steps: int) -> None:
+        super().__init__(steps)
+        _check_weights(start=start, end=end)
+        self.start, self.end = float(start), float(end)
+
+    def forward(self, kl: Layers) -> Tensor:
+        rate = total(kl)
+        return (self.end + (self.start - self.end) * (1 - self.progress(rate))) * rate
 
 
 def aggregate_weights(batch: int, data_size: int, like: Tensor | None = None) -> Tensor:
