@@ -55,7 +55,7 @@ class _Gaussian(nn.Module):
 
     def forward(self, *maps: Tensor) -> Distribution:
         with network_precision(maps[0]):
-            output = self.output(F.silu(self.hidden(torch.cat(maps, 1))))
+            output = self.output(F.silu(self.hidden(torch.cat(maps, 1).to(self.hidden.weight.dtype))))
         loc, raw_scale = widen(output).chunk(2, 1)
         return diagonal_normal(loc, positive(raw_scale + 0.54))  # softplus(0.54) is 1
 
@@ -75,8 +75,8 @@ class _Merge(nn.Module):
         if features is not None:
             z = torch.cat([z, features.flatten(1)[:, :, None, None].expand(-1, -1, *z.shape[2:])], 1)
         with network_precision(z):
-            projected = self.project(z.contiguous(memory_format=torch.channels_last))
-            merged = self.block(sum(state, self.gain * widen(projected)))
+            projected = self.project(z.to(self.project.weight.dtype, memory_format=torch.channels_last))
+            merged = self.block(sum(state, self.gain * widen(projected)).to(self.project.weight.dtype))
         return merged if merged.shape[2:] == self.size else F.interpolate(merged, self.size)
 
 

@@ -62,6 +62,11 @@ def _he(layer: nn.Linear | nn.Conv2d | nn.ConvTranspose2d, fan_in: int) -> nn.Mo
     return layer
 
 
+def _strides(shape: Sequence[int]) -> tuple[int, int]:
+    """Return 2, but 1 along a side of length 1. The result is the same, and torch's bf16 gradient is wrong with 2."""
+    return min(shape[1], 2), min(shape[2], 2)
+
+
 class ConvEncoder(nn.Module):
     """From an image to a vector or a smaller map, halving the size (rounded up) once for each entry of ``channels``.
 
@@ -93,7 +98,7 @@ class ConvEncoder(nn.Module):
         self.context, self.takes_context = Context(context), context is not None
         shapes = [(width, *halved(self.input_shape[1:], i)) for i, width in enumerate([self.input_shape[0], *channels])]
         self.stages = nn.ModuleList(
-            _Stage(_he(nn.Conv2d(old[0], new[0], 3, 2, 1), 9 * old[0]), new, blocks, self.context.features)
+            _Stage(_he(nn.Conv2d(old[0], new[0], 3, _strides(old), 1), 9 * old[0]), new, blocks, self.context.features)
             for old, new in pairwise(shapes)
         )
         self.output_shape = (outputs, *shapes[-1][1:]) if spatial else (outputs,)
