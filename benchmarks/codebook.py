@@ -19,8 +19,8 @@ import lvm
 @dataclass
 class Settings:
     parts: tuple[Literal["memory", "speed"], ...] = ("memory", "speed")
-    rounds: int = 7
-    """Timed steps of each library, of which the median counts."""
+    rounds: int = 5
+    """Timed steps of each library, five times as many on the small codebook. The median counts."""
     dim: int = 32
     """The length of the million vectors."""
     device: str = "auto"
@@ -53,12 +53,12 @@ def speed(side: int, rounds: int, device: torch.device) -> None:
     print(
         "| Vectors | Codes | lvm | vector-quantize-pytorch | The same without its rotation trick |\n" + "|---" * 5 + "|"
     )
-    for codes, dim in ((512, 64), (8192, 32)):
+    for codes, dim, repeats in ((512, 64, 5 * rounds), (8192, 32, rounds)):
         z = torch.randn(8, dim, side, side, device=device, requires_grad=True)
         peer = partial(VectorQuantize, dim=dim, codebook_size=codes, accept_image_fmap=True)
         quantizers = {"lvm": lvm.VectorQuantizer(codes, dim), "default": peer(), "plain": peer(rotation_trick=False)}
         jobs = {name: partial(step, quantizer.to(device), z) for name, quantizer in quantizers.items()}
-        ours, *theirs = interleaved(jobs, rounds).values()
+        ours, *theirs = interleaved(jobs, repeats).values()
         cells = " | ".join(f"{1000 * seconds:.0f} ms ({seconds / ours:.1f}×)" for seconds in theirs)
         print(f"| {8 * side**2:,} | {codes:,} of {dim} | {1000 * ours:.1f} ms | {cells} |")
 

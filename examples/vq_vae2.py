@@ -11,7 +11,7 @@ import lvm
 
 @dataclass
 class Settings(lvm.experiment.Settings):
-    default_steps = 1500
+    default_steps = 1200
     binarize_grey = False
 
     levels: int | None = None

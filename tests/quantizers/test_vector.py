@@ -61,7 +61,7 @@ def test_no_tensor_grows_with_vectors_times_codes():
 
     with Largest() as largest:
         lvm.VectorQuantizer(4096, 2)(torch.randn(4096, 2, requires_grad=True)).loss.sum().backward()
-    assert 0 < largest.size <= 4096**2 // 32
+    assert 0 < largest.size <= 4096**2 // 8
 
 
 def test_the_commitment_weight_is_on_the_encoders_term():

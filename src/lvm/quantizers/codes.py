@@ -98,17 +98,23 @@ def nearest_code(vectors: Tensor, codebook: Tensor, centre: Tensor | None = None
         # ‖v − c‖² − ‖v‖² = (v, 1) · (−2c, ‖c‖²). Copies of the last code fill the last group, and lose every tie.
         weights = torch.cat([-2 * codebook, codebook.square().sum(1, keepdim=True)], 1)
         weights = torch.cat([weights, weights[-1:].expand(-len(codebook) % _GROUP, -1)])
-        cached = 2**19 if device == "cpu" and not torch.compiler.is_compiling() else 2**25
+        cached = 2**21 if device == "cpu" and not torch.compiler.is_compiling() else 2**25
         rows = max(cached // max(weights.shape), 32)
         indices = torch.empty(len(vectors), dtype=torch.int64, device=vectors.device)
         for start in range(0, len(vectors), rows):
             piece = torch.nn.functional.pad(vectors[start : start + rows] - centre, (0, 1), value=1.0)
             indices[start : start + rows] = _argmin((weights @ piece.T).unflatten(0, (-1, _GROUP)))
-        return indices.clamp_(max=len(codebook) - 1)
+        return indices.clamp_(0, len(codebook) - 1)
 
 
 def _argmin(scores: Tensor) -> Tensor:
-    """Search (groups, members, N) over its first two axes. A minimum is many times faster without its index."""
-    group = scores.amin(1).min(0).indices
-    members = scores.gather(0, group.expand(1, _GROUP, -1))[0]
-    return group * _GROUP + members.min(0).indices
+    """Search (groups, members, N) over its first two axes: for the best group, and then within it."""
+    group = _first_minimum(scores.amin(1))
+    return _first_minimum(scores.gather(0, group.expand(1, _GROUP, -1))[0]).add_(group, alpha=_GROUP)
+
+
+def _first_minimum(scores: Tensor) -> Tensor:
+    """Return ``argmin(0)``, overwriting the scores. Torch vectorises ``amin`` on a CPU, but not ``argmin``."""
+    rows = torch.arange(len(scores), dtype=scores.dtype, device=scores.device)[:, None]
+    worse = scores.sub_(scores.amin(0)).sign_()
+    return torch.add(rows, worse, alpha=len(scores)).amin(0).long().clamp_(0, len(scores) - 1)

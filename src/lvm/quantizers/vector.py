@@ -9,7 +9,7 @@ from torch import Tensor, distributed, nn
 from lvm import ranks
 from lvm.functional import sum_trailing
 from lvm.quantizers.codes import Quantized, look_up, nearest_code
-from lvm.runtime import widen
+from lvm.runtime import free_to_read, widen
 
 
 class VectorQuantizer(nn.Module):
@@ -101,9 +101,11 @@ class VectorQuantizer(nn.Module):
 
     @torch.no_grad()
     def _initialise(self, vectors: Tensor) -> None:
-        drawn, found = self._draw(vectors, torch.linalg.vector_norm(vectors, dim=1).isfinite().to(vectors.dtype))
-        fresh = (self.codebook == self.placeholder).all()
-        self.codebook.copy_(drawn.where((fresh & found)[:, None], self.codebook))
+        points, fresh = self._points(vectors), (self.codebook == self.placeholder).all()
+        if _perhaps(fresh):
+            finite = torch.linalg.vector_norm(vectors, dim=1).isfinite()
+            drawn, found = self._draw(vectors, finite.to(vectors.dtype), points)
+            self.codebook.copy_(drawn.where((fresh & found)[:, None], self.codebook))
 
     @torch.no_grad()
     def _learn(self, vectors: Tensor, indices: Tensor, errors: Tensor) -> None:
@@ -118,23 +120,25 @@ class VectorQuantizer(nn.Module):
             rate = torch.where(hits > 0, (1 - self.decay) / counts, 0.0)
             codebook = codebook + rate[:, None] * (sums - hits[:, None] * codebook)
         idle = torch.where(hits > 0, 0, self.idle + hits.sum())
-        if self.patience is not None:
+        points, dead = self._points(vectors), idle >= (self.patience or math.inf) * self.codes
+        if self.patience is not None and _perhaps(dead):
             # Vectors are drawn by their distance to a code, so that a flat background is not given code after code.
-            drawn, found = self._draw(vectors, (errors.sqrt() + 1e-12).where(finite, 0.0))
-            dead = found & (idle >= self.patience * self.codes)
-            codebook = drawn.where(dead[:, None], codebook)
-            counts, idle = counts.masked_fill(dead, 0), idle.masked_fill(dead, 0)
+            drawn, found = self._draw(vectors, (errors.sqrt() + 1e-12).where(finite, 0.0), points)
+            codebook = drawn.where((dead & found)[:, None], codebook)
+            counts, idle = counts.masked_fill(dead & found, 0), idle.masked_fill(dead & found, 0)
         self.codebook.copy_(codebook)
         self.counts.copy_(counts)
         self.idle.copy_(idle)
 
-    def _draw(self, vectors: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def _points(self, like: Tensor) -> Tensor:
+        """Return a random point in each of 0..1, 1..2 and so on, shuffled. Draws at them seldom repeat a vector."""
+        return torch.randperm(self.codes, device=like.device) + like.new_empty(self.codes).uniform_()
+
+    def _draw(self, vectors: Tensor, weights: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
         """Draw a vector for each code by weight, the same in all processes, and say for which codes there was one."""
         if not len(vectors):
             vectors, weights = vectors.new_zeros(1, self.dim), weights.new_zeros(1)
         cumulative = weights.cumsum(0)
-        # Evenly spaced points repeat no vector needlessly. Shuffled, any few of them still come from the whole batch.
-        points = torch.randperm(self.codes, device=weights.device) + weights.new_empty(self.codes).uniform_()
         rows = torch.searchsorted(cumulative, points * (cumulative[-1] / self.codes)).clamp(max=len(vectors) - 1)
         drawn, found = vectors.index_select(0, rows), weights.index_select(0, rows) > 0
         if ranks.count() == 1:
@@ -167,6 +171,11 @@ class _Snap(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             to_codebook = torch.zeros_like(codebook).index_add_(0, indices, offsets * (2 * for_codes[:, None]))
         return offsets.mul_(-2 * for_vectors[:, None]).add_(values), to_codebook, None
+
+
+def _perhaps(flags: Tensor) -> bool:
+    """Return False only if no flag is set, and finding that out neither stalls a device nor leaves a process behind."""
+    return not free_to_read(flags) or ranks.count() > 1 or bool(flags.any())
 
 
 def _summed(tensor: Tensor) -> Tensor:
