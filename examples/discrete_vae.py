@@ -12,7 +12,7 @@ import lvm
 
 @dataclass
 class Settings(lvm.experiment.Settings):
-    default_steps = 7000
+    default_steps = 6000
 
     estimator: Literal["score", "nvil", "vimco", "wake-sleep", "reweighted", "gumbel", "straight-through"] = "vimco"
     layers: tuple[int, ...] = (200,)

@@ -93,7 +93,7 @@ def test_a_conditional_custom_prior_and_pixels_match_quadrature(float64):
 
 def test_pieces_are_bounded_and_every_chain_counts(monkeypatch, float64):
     model, rows = one_layer(), []
-    monkeypatch.setattr(sweep, "_rows_that_fit", lambda *_: 20)
+    monkeypatch.setattr(sweep, "rows", lambda *_: 20)
     model.decoder.weight.data.zero_()  # so that all weights are equal
     model.decoder.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     x = torch.randn(18, 3)
