@@ -10,7 +10,6 @@ from torch import nn
 from torch.distributions import Laplace, Normal, Uniform
 
 import lvm
-from lvm.evaluation import sweep
 
 
 @pytest.mark.parametrize("start", ["encoder", "prior"])
@@ -91,15 +90,23 @@ def test_a_conditional_custom_prior_and_pixels_match_quadrature(float64):
         lvm.bidirectional_monte_carlo(model)
 
 
-def test_pieces_are_bounded_and_every_chain_counts(monkeypatch, float64):
-    model, rows = one_layer(), []
-    monkeypatch.setattr(sweep, "rows", lambda *_: 20)
-    model.decoder.weight.data.zero_()  # so that all weights are equal
-    model.decoder.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
-    x = torch.randn(18, 3)
+class Wide(Affine):
+    """A decoder that ignores z, so that all weights are equal, and seems to make a large tensor for each row."""
+
+    def __init__(self):
+        super().__init__(2, 3, gain=0.0)
+        self.hidden, self.rows = nn.Identity(), []
+
+    def forward(self, z):
+        self.rows.append(len(self.hidden(z[:, :1].expand(-1, 2**18))))
+        return super().forward(z)
+
+
+def test_pieces_are_bounded_and_every_chain_counts(float64):
+    model, x = lvm.VAE(Affine(3, 2), Wide(), lvm.StandardNormal(2)), torch.randn(18, 3)
     result = lvm.annealed_log_likelihood(model, x, 2, 13, start="prior", leapfrogs=1)
     torch.testing.assert_close(result.values, exact_log_likelihood(model, x))
-    assert max(rows) <= 20 and result.effective_sample_size.tolist() == pytest.approx([13] * 18)
+    assert max(model.decoder.rows) <= 32 and result.effective_sample_size.tolist() == pytest.approx([13] * 18)
 
 
 def test_it_is_seeded_and_leaves_no_trace_even_in_inference_mode():
