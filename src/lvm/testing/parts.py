@@ -166,7 +166,9 @@ def _implicit(node: Any, seen: set[Any]) -> bool:
 def _compare_slopes(subject: _Subject, step: float, rounding: float) -> None:
     """Compare autograd with central differences, along a random direction for each tensor."""
     values, distribution = subject.draw(4), subject.distribution(4)
-    wrt = {name: parameter for name, parameter in subject.part.named_parameters() if parameter.requires_grad}
+    wrt: dict[str, Tensor] = {
+        name: parameter for name, parameter in subject.part.named_parameters() if parameter.requires_grad
+    }
     if subject.role == "decoder" and subject.inputs[0].is_floating_point():
         wrt["the latents"] = subject.inputs[0].requires_grad_()
     if subject.role != "decoder" and values.is_floating_point() and not is_discrete(distribution):
