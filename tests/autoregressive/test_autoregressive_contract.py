@@ -280,6 +280,43 @@ def test_a_user_s_likelihood_orders_the_colours_and_has_its_support_checked():
         model.sample(1, temperature=0.5)
 
 
+class TwoLogits:
+    """A user's likelihood with two parameters for each value."""
+
+    def __init__(self, split):
+        self.split = split
+
+    def parameter_shape(self, shape):
+        return (2 * shape[0], *shape[1:])
+
+    def __call__(self, output):
+        a, b = self.split(output)
+        return torch.distributions.Bernoulli(logits=a + 2 * b)
+
+
+@pytest.mark.parametrize("kind", [lvm.MADE, lvm.PixelCNN])
+def test_a_user_s_likelihood_must_keep_each_channel_s_parameters_together(kind):
+    with pytest.raises(ValueError, match=r"6 parameters otherwise.*not by chunk"):
+        build(kind, (3, 1, 1), TwoLogits(lambda output: output.chunk(2, 1)))
+    model = sharpen(build(kind, (3, 1, 1), TwoLogits(lambda output: output.unflatten(1, (-1, 2)).unbind(2))))
+    with torch.no_grad():
+        probabilities = model.log_prob(all_examples((3, 1, 1), 2)).exp()
+    assert probabilities.sum().item() == pytest.approx(1, abs=1e-5)
+    assert_counts_fit(index_of(model.sample(3000), 2), probabilities)
+
+
+def test_a_swapped_likelihood_sets_the_levels_and_the_samples():
+    model = lvm.PixelCNN((1, 2, 2), Bernoulli(), 4, 1)
+    model.likelihood = Gaussian()
+    assert model.levels is None and not model.discrete and model.sample(20).min() < 0
+    model.likelihood = DiscretizedGaussian(3)
+    assert model.log_prob(all_examples((1, 2, 2), 3)).exp().sum().item() == pytest.approx(1, abs=1e-5)
+    with pytest.raises(ValueError, match="from 0 to 2"):
+        model.log_prob(torch.full((1, 1, 2, 2), 3))
+    with pytest.raises(ValueError, match="different masks"):  # both take 30 parameters
+        lvm.PixelCNN((3, 2, 2), Categorical(10), 4, 1).likelihood = LogisticMixture(10, 3)
+
+
 def test_a_mixture_refuses_to_complete_part_of_a_pixel():
     model = lvm.PixelCNN((3, 2, 2), LogisticMixture(4, 2), 4, 1)
     with pytest.raises(ValueError, match="whole pixels"):
@@ -296,6 +333,8 @@ def test_many_codes_enter_through_an_embedding():
 def test_samples_come_in_chunks_of_bounded_size():
     model, batches = lvm.PixelCNN((1, 8, 8), Bernoulli(), 2, 1), []
     model.net.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
+    model.sample(1)  # which checks the network, now that it has a hook
+    batches.clear()
     assert len(model.sample(600)) == 600
     assert batches == [256, 256, 88]  # and so one call of the network for each chunk, not for each pixel
 
@@ -327,6 +366,6 @@ def test_serves_as_decoder_and_prior_of_a_vae():
 def test_progress_counts_every_value_once(monkeypatch):
     screen = io.StringIO()
     shown = {"file": screen, "disable": False, "delay": 0, "leave": True}
-    monkeypatch.setattr("lvm.autoregressive.base.tqdm", lambda **options: tqdm(**options | shown))
+    monkeypatch.setattr("lvm.bars.tqdm", lambda **options: tqdm(**options | shown))
     lvm.PixelCNN((3, 4, 5), Bernoulli(), 4, 1).sample(3)
     assert "180/180" in screen.getvalue()

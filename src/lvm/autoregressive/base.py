@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from tqdm import tqdm
 
 from lvm.autoregressive.distributions import AutoregressivePixels, AutoregressiveValues
-from lvm.autoregressive.likelihood import draw_at, traits_of
+from lvm.autoregressive.likelihood import Traits, draw_at, traits_of
+from lvm.bars import progress_bar
 from lvm.distributions import check_pixels, log_density, pixel_dtype
 from lvm.nn.causal.linear import channel_order
+from lvm.nn.causal.probing import outline, stirred
 from lvm.nn.causal.scan import cached_scan, check_cache, from_canvas, plain_scan, to_canvas
 from lvm.nn.inputs import Shape, as_shape, check_input
 from lvm.parts import check_context
@@ -51,13 +52,26 @@ class Autoregressive(nn.Module):
         cached: bool = True,
     ) -> None:
         super().__init__()
-        self.net, self.likelihood, self.shape = net, likelihood, as_shape(shape)
+        self.net, self.shape = net, as_shape(shape)
         if len(self.shape) not in (1, 3):
             raise ValueError(f"Expected a shape (channels, height, width) or a vector's length, got {shape}.")
         self.latents = None if latents is None else as_shape(latents)
         self._cached = cached
-        self._checked: list[type] = []  # the layers of the network when the cached sampler last agreed with it
-        self._traits = traits_of(likelihood, self.network_shape)
+        self._checked: list[Any] = []  # the network's outline when the cached sampler last agreed with it
+        self.likelihood = likelihood
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Let the levels, the support and the samples' dtype follow a likelihood that is swapped in."""
+        if name != "likelihood":
+            return super().__setattr__(name, value)
+        traits = traits_of(value, self.network_shape)
+        if self.shape[0] > 1 and traits.couples_channels != getattr(self, "_traits", traits).couples_channels:
+            raise ValueError(
+                f"Only one of {type(self.likelihood).__name__} and {type(value).__name__} draws a pixel's colours "
+                "together, so they need different masks. Build a new model for the new likelihood."
+            )
+        super().__setattr__(name, value)
+        self._traits: Traits = traits
 
     @property
     def takes_context(self) -> bool:
@@ -98,9 +112,8 @@ class Autoregressive(nn.Module):
         dtype = dtype_of(self.net)
         if (self.levels or 0) > 256:  # half precision would merge neighbouring levels
             dtype = torch.promote_types(dtype, torch.float32)
-        net = self.net if isinstance(x, Tensor) else getattr(self.net, "_orig_mod", self.net)
-        with network_precision(x):
-            output = net(x.to(dtype), **inputs)
+        with network_precision(x):  # a copy, since a network that rescales in place would change what is scored
+            output = self.net(x.to(dtype, copy=isinstance(x, Tensor)), **inputs)
         expected = (len(x), self._traits.outputs, *x.shape[2:])
         if tuple(output.shape) != expected:
             raise ValueError(f"The likelihood needs parameters shaped {expected}, but got {tuple(output.shape)}.")
@@ -167,7 +180,8 @@ class Autoregressive(nn.Module):
         out = torch.empty(n, *self.shape, dtype=pixel_dtype(self.levels) if self.levels else floats, device=device)
         positions = torch.Size(shape[1:] or shape).numel()
         size = max(min(2**20 // positions, 256), 2**14 // positions, 1)
-        bar = tqdm(total=out.numel(), desc="Sampling", unit_scale=True, delay=2, leave=False, disable=None)
+        bar = progress_bar(total=out.numel(), desc="Sampling", unit_scale=True, delay=2, leave=False)
+        inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
         with evaluating(self), full_precision(device), bar:
             self._check_once(inputs, floats, device)
             for start in range(0, n, size):
@@ -195,12 +209,9 @@ class Autoregressive(nn.Module):
                 target.copy_(torch.where(kept[1][index], kept[0][index], target))
             bar.update(target.numel())
 
-    def _layers(self) -> list[type]:
-        return [type(module) for module in self.net.modules()]
-
     def _check_once(self, inputs: dict[str, Tensor], dtype: torch.dtype, device: torch.device) -> None:
-        """Compare the cached sampler with a full pass on random data, unless it has agreed with these layers before."""
-        if not self.cached or self._checked == self._layers():
+        """Compare the cached sampler with a full pass on random data, unless it has agreed with this network before."""
+        if not self.cached or self._checked == outline(self.net):
             return
         with seeded(0, device):
             x = torch.rand(2, *self.network_shape, dtype=dtype, device=device)
@@ -208,8 +219,12 @@ class Autoregressive(nn.Module):
                 network = partial(
                     self.run, **{name: torch.stack([tensor[0], tensor[-1]]) for name, tensor in inputs.items()}
                 )
-                check_cache(network, (x * (self.levels or 2)).floor() if self.discrete else x, self.order())
-                self._checked = self._layers()
+                x = (x * (self.levels or 2)).floor() if self.discrete else x
+                check_cache(network, x, self.order())
+                with stirred(self.net) as changed:
+                    if changed:
+                        check_cache(network, x, self.order())
+                self._checked = outline(self.net)
 
     def _inputs(self, batch: int, z: Tensor | None, context: Tensor | None) -> dict[str, Tensor]:
         """Check z and the context, and return those that are present as the network's keyword arguments."""

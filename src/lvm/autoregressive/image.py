@@ -14,6 +14,7 @@ from lvm.autoregressive.inputs import Conditioning, PixelFeatures, check_share, 
 from lvm.autoregressive.likelihood import traits_of
 from lvm.nn.causal import MaskedConv2d
 from lvm.nn.causal.blocks import pointwise
+from lvm.nn.causal.probing import outline
 from lvm.nn.inputs import Shape, as_shape
 from lvm.runtime import dtype_of
 
@@ -116,7 +117,7 @@ class ImageModel(Autoregressive):
         super().__init__(
             _Network(features, conditioning, body, head, input_dropout), shape, likelihood, latents=latents
         )
-        self._checked = self._layers()
+        self._checked = outline(self.net)
         if hasattr(likelihood, "initial"):
             self.start_at(torch.full((shape[0], 1, 1), ((traits.levels or 1) - 1) / 2))
 

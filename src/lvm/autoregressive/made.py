@@ -12,6 +12,7 @@ from lvm.autoregressive.inputs import check_share, drop_positions
 from lvm.autoregressive.likelihood import traits_of
 from lvm.distributions import to_unit
 from lvm.nn.causal import MaskedMLP
+from lvm.nn.causal.probing import outline
 from lvm.nn.inputs import Context, Shape, as_shape
 
 
@@ -67,7 +68,7 @@ class MADE(Autoregressive):
         hidden = [min(max(values, 64), 4096)] * 2 if hidden is None else hidden
         mlp = MaskedMLP(values, hidden, traits.outputs // values, context=conditions or None)
         super().__init__(_Network(mlp, traits.levels, given, input_dropout), shape, likelihood, latents=latents)
-        self._checked = self._layers()
+        self._checked = outline(self.net)
         if hasattr(likelihood, "initial"):
             self.start_at(torch.full(self.shape, ((traits.levels or 1) - 1) / 2))
 

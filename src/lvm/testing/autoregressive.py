@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lvm.autoregressive import Autoregressive
 from lvm.nn.causal.linear import channel_order
+from lvm.nn.causal.probing import stirred
 from lvm.nn.causal.scan import from_canvas, to_canvas
 from lvm.nn.inputs import Shape, as_shape
 from lvm.precision import full_precision
@@ -22,13 +23,9 @@ _MOST_EXAMPLES = 4096
 
 @contextmanager
 def _trial_copy(model: nn.Module) -> Iterator[Any]:
-    """Give a copy whose state may change. All-zero weights get noise, since they would hide a leak until trained."""
-    device = device_of(model)
-    with torch.no_grad(), seeded(0, device), full_precision(device):
-        trial = copy.deepcopy(model)
-        for parameter in trial.parameters():
-            if parameter.requires_grad and not parameter.any():
-                parameter.normal_(std=0.1)
+    """Give a copy whose state may change. Flat weights get noise, since they would hide a leak until trained."""
+    device, trial = device_of(model), copy.deepcopy(model)
+    with torch.no_grad(), seeded(0, device), full_precision(device), stirred(trial):
         yield trial
 
 

@@ -1,5 +1,6 @@
 """A network of the user's own is cached if it can be, and else refused with the reason."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -41,6 +42,33 @@ class Busy(nn.Module):
         return self.out(torch.cat([F.leaky_relu(a, negative_slope=0.3), 1 - torch.where(b > 0, b, a[:, :1])], 1))
 
 
+class Columns(nn.Module):
+    """A learned term for each column."""
+
+    def __init__(self, values):
+        super().__init__()
+        self.values = nn.Parameter(values)
+
+    def forward(self, x):
+        return x + self.values
+
+
+class Carried(nn.Module):
+    """A result of the earlier colours that only later pixels read."""
+
+    def __init__(self):
+        super().__init__()
+        self.own, self.carried = MaskedConv2d(2, 2, 1, "A", colours=2), MaskedConv2d(2, 2, 1, "A", colours=2)
+        self.later = MaskedConv2d(2, 2, 3, "A")
+
+    def forward(self, x):
+        return self.own(x) + self.later(x * self.carried(x))
+
+
+def around(*layers):
+    return nn.Sequential(MaskedConv2d(1, 4, 3, "A"), *layers, MaskedConv2d(4, 1))
+
+
 def colour_masks():
     conv = partial(MaskedConv2d, colours=3)
     return nn.Sequential(conv(3, 12, 3, "A"), GatedActivation(3), conv(6, 6), nn.ReLU(inplace=True), conv(6, 3, 1))
@@ -66,6 +94,11 @@ def made_in_another_order():
         (made_in_another_order, (5,)),
         (lambda: lvm.nn.MaskedMLP(5, [8, 8], reverse=True), (5,)),
         (lambda: nn.Sequential(MaskedConv2d(1, 4), nn.ELU(), MaskedConv2d(4, 1, 3, "A")), (1, 2, 3)),
+        (lambda: around(Columns(torch.randn(4))), (1, 1, 4)),  # as many columns as channels
+        (lambda: around(Columns(torch.randn(3))), (1, 2, 3)),
+        (lambda: nn.Sequential(Apply(lambda x: x.mul_(2).sub_(1)), around()), (1, 2, 2)),
+        (lambda: nn.Sequential(MaskedConv2d(2, 4, 1, "A", colours=2), MaskedConv2d(4, 2, 3, "A")), (2, 1, 3)),
+        (Carried, (2, 1, 3)),
     ],
 )
 def test_samples_follow_the_density(make, shape, cached):
@@ -74,14 +107,10 @@ def test_samples_follow_the_density(make, shape, cached):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.mul_(2)
-        examples = all_examples(shape, 2)
+        examples = all_examples(shape, 2).float()
         probabilities = model.log_prob(examples, labels(len(examples))).exp()
     assert probabilities.sum().item() == pytest.approx(1, abs=1e-5)
     assert_counts_fit(index_of(model.sample(3000, labels(3000)), 2), probabilities)
-
-
-def around(layer):
-    return nn.Sequential(MaskedConv2d(1, 4, 3, "A"), layer, MaskedConv2d(4, 1))
 
 
 @pytest.mark.parametrize(
@@ -128,6 +157,67 @@ def test_a_built_in_model_is_checked_once_a_layer_is_swapped():
     model.net.trunk.blocks[0].mix = nn.GroupNorm(2, 4)
     with pytest.raises(CacheError, match="group_norm"):
         model.sample(1)
+
+
+def running_sum(x):
+    return x.cumsum(-1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net: net.set_submodule("1", Apply(running_sum)),
+        lambda net: setattr(net[1], "function", running_sum),
+        lambda net: setattr(net[2], "dim", -1),
+        lambda net: net[0].register_forward_hook(lambda _, inputs, output: running_sum(output)),
+        lambda net: net[3].register_forward_pre_hook(lambda _, inputs: running_sum(*inputs)),
+    ],
+)
+def test_a_change_after_the_first_sample_is_checked(change):
+    model = lvm.Autoregressive(around(Apply(torch.relu), nn.Softmax(1)), (1, 3, 4), Bernoulli())
+    model.sample(1)
+    change(model.net)
+    with pytest.raises(CacheError, match="mixes positions"):
+        model.sample(1)
+
+
+def test_a_built_in_model_and_its_copies_need_no_check(monkeypatch):
+    monkeypatch.setattr("lvm.autoregressive.base.check_cache", lambda *_: pytest.fail("checked"))
+    model = lvm.PixelCNNPP((1, 2, 2), Bernoulli(), 4, 1)
+    model.log_prob(model.sample(1)).backward()
+    assert copy.deepcopy(model).double().eval().sample(1).shape == (1, 1, 2, 2)
+
+
+def test_a_layer_that_starts_at_zero_hides_nothing_and_stays_zero():
+    layer = MaskedConv2d(4, 4, bias=False)
+    nn.init.zeros_(layer.weight)
+    with pytest.raises(CacheError, match="cumsum"):
+        lvm.Autoregressive(around(layer, Apply(running_sum)), (1, 3, 4), Bernoulli()).sample(1)
+    lvm.Autoregressive(around(layer), (1, 3, 4), Bernoulli()).sample(1)
+    assert not layer.weight.any()
+
+
+@pytest.mark.parametrize("built_in_inference_mode", [False, True])
+def test_the_check_works_across_inference_mode(built_in_inference_mode):
+    with torch.inference_mode(built_in_inference_mode):
+        model = lvm.Autoregressive(around(nn.PReLU(4)), (1, 3, 4), Bernoulli())
+    with torch.inference_mode(not built_in_inference_mode):
+        model.sample(1)
+    slopes = model.net[1].weight
+    assert slopes.tolist() == [0.25] * 4 and slopes.is_inference() == built_in_inference_mode
+
+
+@pytest.mark.parametrize("how", ["wrapped", "in place"])
+def test_a_compiled_network_gives_the_same_samples(how):
+    model = lvm.Autoregressive(around(nn.ELU()), (1, 3, 4), Bernoulli())
+    torch.manual_seed(1)
+    expected = model.sample(20)
+    if how == "wrapped":
+        model.net = torch.compile(model.net, backend="eager", fullgraph=True)
+    else:
+        model.net.compile(backend="eager", fullgraph=True)
+    torch.manual_seed(1)
+    assert torch.equal(model.sample(20), expected)
 
 
 def test_an_output_of_the_wrong_shape_is_named():

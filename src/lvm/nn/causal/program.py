@@ -61,13 +61,16 @@ class Program:
         """Yield positions, how many of their channels are drawn (None to draw all at once), and the output there."""
         values, scales = self.values, sorted({scale for _, scale in self.tracks})
         stores = [i for i in self.instructions if i.output in self.stores]
-        for_colours = self._needed([self.output, *(i.output for i in stores if i.stage == Stage.COLOUR)])
-        for_later = self._needed([i.output for i in stores if i.stage == Stage.VALUE])
+        late = Stage.VALUE if self.by_colour else Stage.COLOUR  # from which stage on a result waits for the whole pixel
+        for_later = self._needed([i.output for i in stores if i.stage >= late])
+        kept = for_later | set(self.stores)
+        by_colour = [i.output for i in self.instructions if Stage.PIXEL < i.stage < late and i.output in kept]
+        for_colours = self._needed([self.output, *by_colour])
         # Each list of steps has a version for each scale, since coarse grids have no position at most pixels.
         rows = {s: self._steps(s, lambda i: i.stage == Stage.ROW) for s in scales}
         pixels = {s: self._steps(s, lambda i: i.stage == Stage.PIXEL) for s in scales}
         colours = {s: self._steps(s, lambda i: i.stage > Stage.PIXEL and i.output in for_colours) for s in scales}
-        drawn = {s: self._steps(s, lambda i: i.stage == Stage.VALUE and i.output in for_later) for s in scales}
+        drawn = {s: self._steps(s, lambda i: i.stage >= late and i.output in for_later) for s in scales}
         for span in self.pixels.spans:
             row, column = divmod(span.start, self.size[1])
             if column == 0 and self.slope is None:

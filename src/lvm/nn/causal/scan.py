@@ -75,5 +75,6 @@ def check_cache(network: Network, x: Tensor, order: Sequence[int] | None) -> Non
     if not agree(found, expected):
         raise CacheError(
             f"its parameters differ from a full pass by up to {(found - expected).abs().max().item():.2g}, so it is "
-            "random in eval mode, or some colour sees itself or a later one (lvm.testing.check_causal tells which)"
+            "random in eval mode, changes a tensor in place that it reads under another name too, or some colour sees "
+            "itself or a later one"
         )

@@ -5,6 +5,7 @@ coordinates) is computed then, as usual. The rest becomes a list of nodes, which
 channels) matrices.
 """
 
+import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ ATTEND = unwrap(operations.attend)
 ALONG = unwrap(operations.along)
 EMBED = unwrap(operations.embed_levels)
 GATE = unwrap(operations.gate)
+
+_BROADCASTING = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "rtruediv", "pow", "where"}
 
 
 class Stage(IntEnum):
@@ -90,7 +93,7 @@ class Tape:
         self.degrees: list[int] = []  # those of the input's channels, in order
         source = self._add(Node(None, (), Stage.VALUE), x)
         self.input = source.node
-        output = network(source)
+        output = _uncompiled(network, source)
         if not isinstance(output, Symbol) or output.node.scale != 1:
             raise CacheError("its output is not a tensor of the input's size that depends on the input")
         self.output: Node = output.node
@@ -193,7 +196,10 @@ class Tape:
             raise refusal
 
         def is_map(item: Any) -> bool:
-            return isinstance(item, Symbol) or (bool(size) and item.ndim > 1 and function is not EMBED)
+            if isinstance(item, Symbol) or not size or function is EMBED:
+                return isinstance(item, Symbol)
+            # One axis runs along the columns in arithmetic, and along the channels in prelu or batch_norm.
+            return item.ndim > 1 or (item.numel() > 1 and name.strip("_") in _BROADCASTING)
 
         def to_node(item: Any) -> Any:
             return item.node if isinstance(item, Symbol) else self._known(item, scale) if is_map(item) else item
@@ -227,6 +233,18 @@ class Tape:
             return self._add(node, results[0])
         self.nodes.append(node)
         return tuple(self._add(Node(getitem, (node, i), stage, scale), result) for i, result in enumerate(results))
+
+
+def _uncompiled(network: Callable[[Any], Any], x: Symbol) -> Any:
+    """Run a network, and every compiled layer in it, as plain Python: the compiler cannot trace a symbol."""
+    if "torch._dynamo" not in sys.modules:  # so nothing is compiled, and importing it takes seconds
+        return network(x)
+
+    def run() -> Any:
+        with torch.compiler.set_stance("force_eager"):
+            return network(x)
+
+    return torch.compiler.disable(run)()
 
 
 def _tensors(nest: Any) -> Any:
