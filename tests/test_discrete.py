@@ -6,10 +6,10 @@ from belief_nets import MODELS, exact_log_likelihood
 from contracts import all_examples, assert_counts_fit, index_of
 from scipy import special, stats
 from torch import nn
-from torch.distributions import kl_divergence
 
 import lvm
 from lvm.discrete import Binary, OneHot
+from lvm.distributions import closed_form_kl
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -21,12 +21,21 @@ def test_samples_follow_the_enumerated_likelihood(kind):
 def test_divergences_equal_scipys_and_stay_finite_at_large_logits(float64):
     q, p = torch.randn(2, 4, 3)
     expected = stats.entropy(special.softmax(q.numpy(), 1), special.softmax(p.numpy(), 1), axis=1)
-    assert kl_divergence(OneHot(q), OneHot(p)).numpy() == pytest.approx(expected)
+    assert OneHot(p).kl_from(OneHot(q)).numpy() == pytest.approx(expected)
     expected = stats.entropy(*(special.expit([logits.numpy(), -logits.numpy()]) for logits in (q, p)))
-    assert kl_divergence(Binary(q), Binary(p)).numpy() == pytest.approx(expected)
-    assert kl_divergence(Binary(torch.tensor(-900.0)), Binary(torch.tensor(900.0))) == 900
+    assert Binary(p).kl_from(Binary(q)).numpy() == pytest.approx(expected)
+    assert Binary(torch.tensor(900.0)).kl_from(Binary(torch.tensor(-900.0))) == 900
     masked = OneHot(torch.tensor([0.0, -math.inf]))
-    assert kl_divergence(masked, OneHot(torch.zeros(2))) == pytest.approx(math.log(2))
+    assert OneHot(torch.zeros(2)).kl_from(masked) == pytest.approx(math.log(2))
+
+
+@pytest.mark.parametrize(("family", "shape"), [("Bernoulli", (2, 3)), ("Categorical", (2,))])
+def test_the_parts_offer_their_divergence_by_variable(family, shape):
+    posterior = getattr(lvm, f"{family}Encoder")(lvm.nn.MLP(3, [], (2, 3)))(torch.randn(4, 3))
+    prior = getattr(lvm, f"{family}Prior")((2, 3))()
+    kl = closed_form_kl(posterior, prior, 5, 4)
+    assert kl.shape == (5, 4, *shape)
+    torch.testing.assert_close(kl[0].flatten(1).sum(1), prior.entropy() - posterior.entropy())  # the prior is uniform
 
 
 @pytest.mark.parametrize("shape", [(1,), (4,), (1, 1), (2, 3, 4)])

@@ -1,10 +1,11 @@
 """Encoders and priors for discrete latents, which are floats: zeros and ones, or one-hot along the last axis."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Bernoulli, Categorical, Distribution, Independent, OneHotCategorical, register_kl
+from torch.distributions import Bernoulli, Categorical, Distribution, Independent, OneHotCategorical
 from torch.nn import functional as F
 
 from lvm.distributions.pixels import draw_index
@@ -14,7 +15,7 @@ from lvm.runtime import widen
 
 
 class Binary(Bernoulli):
-    """Torch's Bernoulli, but its draws never stall or abort a device, and its KL is finite for any finite logits."""
+    """Torch's Bernoulli, but draws never stall or abort a device, and ``kl_from`` is finite for finite logits."""
 
     def __init__(self, logits: Tensor) -> None:
         super().__init__(logits=logits, validate_args=False)
@@ -23,6 +24,10 @@ class Binary(Bernoulli):
         probs = self.logits.detach().sigmoid()
         uniform = torch.rand((*sample_shape, *probs.shape), dtype=probs.dtype, device=probs.device)
         return (uniform < probs).to(probs.dtype)
+
+    def kl_from(self, posterior: Distribution) -> Tensor | None:
+        q = factors_of(posterior)
+        return binary_kl(q, self) if type(q) in (Binary, Bernoulli) else None
 
 
 class OneHot(OneHotCategorical):
@@ -35,26 +40,37 @@ class OneHot(OneHotCategorical):
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return one_hot(draw_index(self.logits.detach(), sample_shape), self.logits)
 
+    def kl_from(self, posterior: Distribution) -> Tensor | None:
+        q = factors_of(posterior)
+        return one_hot_kl(q, self) if type(q) in (OneHot, OneHotCategorical) else None
+
 
 def one_hot(index: Tensor, like: Tensor) -> Tensor:
     """Return one-hot vectors with the dtype and the last axis of ``like``."""
     return (index.unsqueeze(-1) == torch.arange(like.shape[-1], device=like.device)).to(like.dtype)
 
 
-@register_kl(Binary, Binary)
-def binary_kl(q: Bernoulli, p: Bernoulli) -> Tensor:
+def binary_kl(q: Any, p: Any) -> Tensor:
     """Return KL(q ‖ p) for each variable, from the logits alone."""
     return q.logits.sigmoid() * (q.logits - p.logits) + F.logsigmoid(-q.logits) - F.logsigmoid(-p.logits)
 
 
-@register_kl(OneHot, OneHot)
-def one_hot_kl(q: OneHotCategorical, p: OneHotCategorical) -> Tensor:
+def one_hot_kl(q: Any, p: Any) -> Tensor:
     """Return KL(q ‖ p) for each variable, from the normalised logits alone."""
     return (q.logits.exp() * torch.where(q.logits.isneginf(), 0.0, q.logits - p.logits)).sum(-1)
 
 
-def _joined(factors: Distribution, batch_axes: int) -> Distribution:
-    return Independent(factors, len(factors.batch_shape) - batch_axes, validate_args=False)
+def joined(factors: Distribution, batch_axes: int) -> Distribution:
+    """Return the product of factors over all but their first ``batch_axes`` axes. It keeps their ``kl_from``."""
+    product: Any = Independent(factors, len(factors.batch_shape) - batch_axes, validate_args=False)
+    if hasattr(factors, "kl_from"):
+        product.kl_from = factors.kl_from  # a subclass of Independent would not be taken to factorise
+    return product
+
+
+def factors_of(distribution: Distribution) -> Distribution:
+    """Undo `joined`."""
+    return factors_of(distribution.base_dist) if type(distribution) is Independent else distribution
 
 
 class _LogitEncoder(Encoder):
@@ -78,7 +94,7 @@ class BernoulliEncoder(_LogitEncoder):
     """
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Distribution:
-        return _joined(Binary(self.logits(x, context)), 1)
+        return joined(Binary(self.logits(x, context)), 1)
 
 
 class CategoricalEncoder(_LogitEncoder):
@@ -95,7 +111,7 @@ class CategoricalEncoder(_LogitEncoder):
     """
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Distribution:
-        return _joined(OneHot(self.logits(x, context)), 1)
+        return joined(OneHot(self.logits(x, context)), 1)
 
 
 class _LogitPrior(nn.Module):
@@ -109,11 +125,11 @@ class BernoulliPrior(_LogitPrior):
     """Independent binary latents of any shape. They start at probability ½, and stay there unless ``learned``."""
 
     def forward(self) -> Distribution:
-        return _joined(Binary(widen(self.logits)), 0)
+        return joined(Binary(widen(self.logits)), 0)
 
 
 class CategoricalPrior(_LogitPrior):
     """Independent one-hot latents shaped (..., classes). They start uniform, and stay so unless ``learned``."""
 
     def forward(self) -> Distribution:
-        return _joined(OneHot(widen(self.logits)), 0)
+        return joined(OneHot(widen(self.logits)), 0)

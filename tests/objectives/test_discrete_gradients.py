@@ -130,6 +130,7 @@ def test_a_pathwise_objective_is_refused_with_all_that_apply(make):
         (lambda model: lvm.ReweightedWakeSleep(model, 2, sleep=2), "share"),
         (lambda model: lvm.NVIL(model, decay=1), "decay"),
         (lambda model: lvm.NVIL(model, nn.Linear(3, 2))(X), "one number for each"),
+        (lambda model: lvm.NVIL(model, nn.Sequential(model.encoder.net, nn.Linear(2, 1))), "shares parameters"),
         (lambda model: lvm.GumbelSoftmax(model, 0), "above 0"),
     ],
 )

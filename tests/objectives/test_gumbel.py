@@ -62,6 +62,17 @@ def test_512_classes_at_temperature_a_tenth_stay_finite(family, scale, straight_
     assert model.encoder.net.output.bias.grad.abs().sum() > 0
 
 
+@pytest.mark.parametrize("family", ["Bernoulli", "Categorical"])
+def test_the_relaxed_loss_has_the_exact_divergence(family, float64):
+    decoder = lvm.Decoder(lvm.nn.MLP((2, 3), [], 3), lvm.likelihoods.Bernoulli())
+    encoder = getattr(lvm, f"{family}Encoder")(lvm.nn.MLP(3, [], (2, 3)))
+    model = lvm.VAE(encoder, decoder, getattr(lvm, f"{family}Prior")((2, 3)))
+    nn.init.zeros_(decoder.net.output.weight)  # so that only the KL could be noisy
+    exact = model.prior().entropy() - encoder(X).entropy() - decoder(torch.zeros(1, 2, 3)).log_prob(X)
+    for beta in (1.0, lvm.objectives.FreeBits(0.0, per="dimension")):
+        torch.testing.assert_close(lvm.GumbelSoftmax(model, samples=2, beta=beta)(X).loss, exact[0])
+
+
 def test_the_temperature_moves_only_in_advance_and_is_saved():
     objective, seen = lvm.GumbelSoftmax(stacked(), Cooling(2.0, 0.5, 2)), []
     for _ in range(4):

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Bernoulli, Distribution, Independent, OneHotCategorical, constraints, register_kl
+from torch.distributions import Bernoulli, Distribution, Independent, OneHotCategorical, constraints
 from torch.nn import functional as F
 
-from lvm.discrete import Binary, OneHot, binary_kl, one_hot, one_hot_kl
+from lvm.discrete import Binary, OneHot, binary_kl, factors_of, joined, one_hot, one_hot_kl
 from lvm.distributions import BernoulliPixels, is_discrete
 from lvm.objectives.elbo import ELBO
 from lvm.objectives.weighting import KLWeight
@@ -57,6 +57,10 @@ class _RelaxedBinary(_Relaxed):
     def log_prob(self, value: Tensor) -> Tensor:
         return value * self.logits + F.logsigmoid(-self.logits)
 
+    def kl_from(self, posterior: Distribution) -> Tensor | None:
+        q = factors_of(posterior)
+        return binary_kl(q, self) if type(q) is _RelaxedBinary else None
+
 
 class _RelaxedOneHot(_Relaxed):
     event_axes = 1
@@ -75,9 +79,9 @@ class _RelaxedOneHot(_Relaxed):
     def log_prob(self, value: Tensor) -> Tensor:
         return (value * self.logits).sum(-1)
 
-
-register_kl(_RelaxedBinary, _RelaxedBinary)(binary_kl)
-register_kl(_RelaxedOneHot, _RelaxedOneHot)(one_hot_kl)
+    def kl_from(self, posterior: Distribution) -> Tensor | None:
+        q = factors_of(posterior)
+        return one_hot_kl(q, self) if type(q) is _RelaxedOneHot else None
 
 
 def relax(distribution: Any, temperature: Tensor, hard: bool) -> Distribution:
@@ -85,10 +89,9 @@ def relax(distribution: Any, temperature: Tensor, hard: bool) -> Distribution:
     kind = type(distribution)  # exactly these classes, since a subclass may have another mass
     if kind is Independent:
         base = relax(distribution.base_dist, temperature, hard)
-        return Independent(base, distribution.reinterpreted_batch_ndims, validate_args=False)
+        return distribution if base is distribution.base_dist else joined(base, len(distribution.batch_shape))
     if kind is BernoulliPixels:
-        base = _RelaxedBinary(distribution.logits, temperature, hard)
-        return Independent(base, len(distribution.event_shape), validate_args=False)
+        return joined(_RelaxedBinary(distribution.logits, temperature, hard), len(distribution.batch_shape))
     if kind in (Binary, Bernoulli):
         return _RelaxedBinary(distribution.logits, temperature, hard)
     return (

@@ -34,6 +34,12 @@ class NVIL(Variational):
         super().__init__(model, samples)
         if not (baseline is None or isinstance(baseline, nn.Module)):
             raise TypeError(f"The baseline must be a network such as lvm.nn.MLP(shape, [100], 1), got {baseline!r}.")
+        trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
+        if baseline is not None and not trained.isdisjoint(baseline.parameters()):
+            raise ValueError(
+                "The baseline shares parameters with the model, so fitting it would bias the model's gradient. "
+                "Give it a network of its own."
+            )
         if not 0 <= decay < 1:
             raise ValueError(f"The decay must be at least 0 and below 1, got {decay}.")
         self.baseline, self.decay = baseline, decay
