@@ -4,7 +4,7 @@ import belief_nets
 import pytest
 import torch
 from contracts import all_examples
-from linear_gaussian import MODELS, Affine, exact_log_likelihood, one_layer
+from linear_gaussian import MODELS, Affine, exact_log_likelihood, one_layer, two_layers
 from scipy import stats
 from torch import nn
 from torch.distributions import Laplace, Normal, Uniform
@@ -119,6 +119,26 @@ def test_it_is_seeded_and_leaves_no_trace_even_in_inference_mode():
     assert model.training and all(p.grad is None for p in model.parameters())
 
 
+class Noisy(Affine):
+    """A part that adds noise to its input, in eval mode too."""
+
+    def forward(self, u):
+        return super().forward(u + 4 * torch.randn_like(u))
+
+
+def test_an_encoder_that_differs_on_each_call_still_gives_a_lower_bound():
+    model = lvm.VAE(Noisy(3, 2, gain=0.3), Affine(2, 3), lvm.StandardNormal(2))
+    x = model.sample(200)
+    assert lvm.annealed_log_likelihood(model, x, 3, 16, leapfrogs=1).mean < exact_log_likelihood(model, x).mean()
+
+
+def test_noise_between_the_layers_of_the_start_is_refused():
+    model = two_layers()
+    model.prior.encoder = Noisy(2, 2)
+    with pytest.raises(ValueError, match="two different scores"):
+        lvm.annealed_log_likelihood(model, model.sample(4), 2, 2)
+
+
 class Box(nn.Module):
     def forward(self):
         return Uniform(-torch.ones(2), torch.ones(2))
@@ -147,12 +167,20 @@ def pixels(encoder=None, prior=None):
     return lvm.VAE(encoder, decoder, prior or lvm.VampPrior(encoder, 3, components=3, levels=2))
 
 
+def hierarchy():
+    """Its q is widened too: untrained, it has under half the posterior's variance."""
+    model = lvm.conv_hierarchy((1, 1, 3), lvm.likelihoods.Bernoulli(), layers=(2,), channels=4, latents=1)
+    for layer in model.layers:
+        layer.posterior.register_forward_hook(lambda part, inputs, q: Normal(q.mean, 1.8 * q.stddev))
+    return model
+
+
 @pytest.mark.parametrize(
     "make",
     [
         pixels,
         lambda: pixels(lvm.FlowEncoder(nn.Linear(3, 6), 2, lvm.flows.autoregressive(2, context=2)), lvm.FlowPrior(2)),
-        lambda: lvm.conv_hierarchy((1, 1, 3), lvm.likelihoods.Bernoulli(), layers=(2,), channels=4, latents=1),
+        hierarchy,
     ],
 )
 def test_the_probabilities_of_all_images_sum_to_one_with_lvms_own_parts(make):
@@ -160,6 +188,6 @@ def test_the_probabilities_of_all_images_sum_to_one_with_lvms_own_parts(make):
     for parameter in model.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
     x = all_examples(model.sample(1).shape[1:], 2)
-    start = "encoder" if isinstance(model, lvm.VAE) else "prior"  # an untrained hierarchy's q is too narrow
-    result = lvm.annealed_log_likelihood(model, x, 4, 200, start=start, leapfrogs=1)
-    assert result.values.exp().sum().item() == pytest.approx(1, abs=0.06)
+    for start in ["encoder"] if isinstance(model, lvm.VAE) else ["encoder", "prior"]:
+        result = lvm.annealed_log_likelihood(model, x, 4, 1000, start=start, leapfrogs=1)
+        assert result.values.exp().sum().item() == pytest.approx(1, abs=0.04)

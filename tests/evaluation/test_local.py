@@ -83,11 +83,32 @@ def test_discrete_latents_reach_the_best_factorised_posterior(kind, float64):
     assert result.gap > 0.2
 
 
-def test_each_point_finds_its_own_among_many_far_apart_components():
+def far_apart():
     decoder = lvm.Decoder(nn.Linear(16, 1, bias=False), lvm.likelihoods.Gaussian(0.15))
     decoder.net.weight.data.copy_(torch.arange(16))
     model = lvm.VAE(lvm.CategoricalEncoder(nn.Linear(1, 16)), decoder, lvm.CategoricalPrior(16))
     model.encoder.net.weight.data.zero_()
+    return model
+
+
+def test_a_mixture_with_a_fair_encoder_has_its_exact_gap():
+    """The ELBO loses hundreds of nats at a far component, so the least mass left on one would hide the gap."""
+    model, centres = far_apart(), torch.arange(16.0)
+    model.encoder.net.weight.data, model.encoder.net.bias.data = 6 * centres[:, None], -3 * centres**2
+    x = model.sample(50)
+    result = lvm.amortisation_gap(model, x, 200)
+    assert result.local.mean == pytest.approx(lvm.enumerated_log_likelihood(model, x).mean, abs=0.1) and result.gap > 1
+
+
+def test_a_value_of_probability_zero_is_refused_rather_than_reported_as_no_gap():
+    model = far_apart()
+    model.prior.logits.data[0] = model.encoder.net.bias.data[0] = -torch.inf
+    with pytest.raises(ValueError, match="finite logit"):
+        lvm.amortisation_gap(model, torch.arange(16.0)[:, None])
+
+
+def test_each_point_finds_its_own_among_many_far_apart_components():
+    model = far_apart()
     z = lvm.evaluation.local_posterior(model, torch.arange(16.0)[:, None], steps=40, samples=32, lr=1.0).infer(100)
     assert z.latents[0].mean(0).diag().min() > 0.5
 

@@ -8,7 +8,7 @@ from contracts import all_examples
 from linear_gaussian import Affine, exact_log_likelihood, one_layer, two_layers
 from scipy import stats
 from torch import nn
-from torch.distributions import Bernoulli, Categorical, Normal, Poisson
+from torch.distributions import Bernoulli, Binomial, Categorical, Normal, Poisson
 
 import lvm
 from lvm.evaluation.likelihood import WeightSum
@@ -50,6 +50,17 @@ def test_a_conditional_mixture_of_a_users_parts_is_scored_each_way(float64):
     sampled = lvm.log_likelihood(model, (x, context), 20_000, proposal="prior")
     torch.testing.assert_close(sampled.values, expected, atol=0.04, rtol=0)
     torch.testing.assert_close(lvm.amortisation_gap(model, (x, context)).local.values, expected, atol=0.03, rtol=0)
+
+
+class Tosses(nn.Module):
+    def forward(self, context):
+        return Binomial(context, 0.5)
+
+
+def test_a_support_that_grows_after_the_first_examples_is_refused():
+    model, x = lvm.VAE(Guess(), Bump(), Tosses()), torch.zeros(1, 1)
+    with pytest.raises(ValueError, match=r"3 states sum to 0\.5,"):
+        lvm.enumerated_log_likelihood(model, iter([(x, torch.tensor([2.0])), (x, torch.tensor([5.0]))]))
 
 
 def coins(latents):

@@ -88,9 +88,10 @@ def annealed_log_likelihood(
 ) -> LogLikelihood:
     """Estimate log p(x) of each example by annealed importance sampling, with Hamiltonian moves.
 
-    The estimate of p(x) is unbiased, so its log is a lower bound in expectation. It tightens with ``steps`` even where
-    the encoder is poor. A pilot run tunes the step for each example and temperature towards 65% acceptance. Memory
-    grows with none of the steps, the chains and the data. The latents must be real and unconstrained.
+    The estimate of p(x) is unbiased, so its log is a lower bound in expectation. It tightens with ``steps``, but only
+    slowly from an encoder that is far narrower than the posterior: then start from the prior. A pilot run tunes the
+    step for each example and temperature towards 65% acceptance. Memory grows with none of the steps, the chains and
+    the data. The latents must be real and unconstrained.
     Neal (2001), "Annealed Importance Sampling"; Wu et al. (2017), "On the Quantitative Analysis of Decoder-Based
     Generative Models".
 

@@ -42,13 +42,24 @@ def enumerated_log_likelihood(
     states = math.prod(layer.number ** layer.variables.numel() for layer in layers)
     with measuring(model, seed):
         for x, context, counts in sweep(model, data, states, probe, "enumeration" if progress else None):
-            weights = WeightSum()
+            weights, prior = WeightSum(), WeightSum()
             for count in counts:
                 numbers = torch.arange(weights.count, weights.count + count, device=x.device)
                 joint = model.score_joint(x, _states(layers, numbers, len(x)), context)  # type: ignore[operator]
                 weights.add(log_joint(joint))
+                prior.add(torch.stack(joint.log_prior).sum(0))
+            _check_mass(prior.log_mean + math.log(states), states)
             tally.add(x, discrete_width(joint.observation), weights.log_mean + math.log(states))
     return tally.result(f"exact sum over {states:,} states")
+
+
+def _check_mass(log_mass: Tensor, states: int) -> None:
+    """The states are listed once, from the first examples, but a support may vary with the context or another layer."""
+    if (wrong := log_mass.abs() > 1e-3).any():
+        raise ValueError(
+            f"The prior's probabilities of the {states:,} states sum to {log_mass[wrong][0].exp():.4g}, not to 1. It "
+            "must be normalised, with one support for all contexts and upper latents. Otherwise use lvm.log_likelihood."
+        )
 
 
 def _layers(model: Any, x: Tensor, context: Tensor | None) -> list[Choices]:

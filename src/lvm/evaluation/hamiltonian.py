@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lvm.distributions import discrete_width, is_discrete
 from lvm.evaluation.latents import constraint_of, flatten, survey, unflatten
-from lvm.evaluation.proposals import log_joint, sampler
+from lvm.evaluation.proposals import Sampler, Weighted, log_joint, sampler, weigh
 
 Start = Literal["encoder", "prior"]
 _LARGEST_KICK = 8.0  # in standard deviations of the momentum
@@ -32,8 +32,9 @@ class Path:
     def __init__(self, model: Any, x: Tensor, context: Tensor | None, start: Start, at_once: int) -> None:
         self.model, self.x = model, x.clone()  # copies, since autograd cannot keep a tensor from inference mode
         self.context = None if context is None else context.clone()
-        self.draw = sampler(model, start, x, context)
+        # Chains are drawn from the very encoding that scores them, since an encoder may give another on each call.
         self.encoding = model.observe(x, context) if start == "encoder" else None
+        self.draw: Sampler = self._propose if start == "encoder" else sampler(model, start, x, context)
         drawn = self.draw(1)
         for layer in (*drawn.joint.priors, *drawn.drawn_from):
             if (constraint := constraint_of(layer)) is not None:
@@ -43,8 +44,18 @@ class Path:
                     f"{constraint}. Use lvm.log_likelihood."
                 )
         self.shapes, self.width = [z.shape[2:] for z in drawn.latents], discrete_width(drawn.joint.observation)
+        drawn_with = log_joint(drawn.joint) - drawn.log_weights
+        difference = self.at(flatten(drawn.latents)).log_start - drawn_with
+        if difference.abs().mean() > 1e-2 + 1e-4 * drawn.log_weights.abs().mean() + 1e-4 * drawn_with.abs().mean():
+            raise ValueError(
+                f"The {start} gave the same latents two different scores, so annealing from it would bound nothing. "
+                "Take out any noise that its networks add in eval mode, or use lvm.log_likelihood."
+            )
         self.spread = flatten(survey(self.draw, at_once)).std(0)
         """The start's standard deviation in each dimension, which is the unit of a step."""
+
+    def _propose(self, samples: int) -> Weighted:
+        return weigh(self.model, self.x, self.context, self.model.propose(self.encoding, samples, self.context))
 
     def begin(self, chains: int) -> Chains:
         """Return chains drawn from the start."""

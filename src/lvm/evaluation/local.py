@@ -81,6 +81,11 @@ class _Finite:
         That favours what is already likely, so the first fair choice to be drawn could crowd out a better one. While
         exploring, each choice moves by its mean advantage instead, and one that was not drawn as far as the best.
         """
+        if log_weights.isneginf().any():
+            raise ValueError(
+                "Per-example inference tries every value of a discrete latent, but the model gives one probability 0. "
+                "Mask it with a finite logit, such as -100, in place of -inf."
+            )
         spread, mean = torch.std_mean(log_weights, 0)
         advantages = self._sums(draws, log_weights - mean)
         if explore:
@@ -90,6 +95,15 @@ class _Finite:
         else:
             change = self.adam(advantages)
         self.parameter = self.parameter + rate * change
+
+    def prune(self, draws: int) -> None:
+        """All but drop the choices that are too rare for so many draws to have judged: at most 2% of a variable's mass.
+
+        Each could cost the ELBO its probability times thousands of nats, and could gain it only about its probability.
+        """
+        probs, order = self.parameter.softmax(-1).sort(-1)
+        rare = probs.cumsum(-1) < min(2 * self.choices.number / draws, 0.02)
+        self.parameter = self.parameter - 10 * rare.scatter(-1, order, rare)
 
 
 class LocalPosterior:
@@ -246,6 +260,9 @@ def amortisation_gap(
         for x, context, counts in sweep(model, data, _SAMPLES, probe, "inference" if progress else None):
             posterior, at_once = LocalPosterior(model, x, context, counts[0]), counts[0]
             posterior.optimise(steps, counts, lr)
+            for layer in posterior.layers:
+                if isinstance(layer, _Finite):
+                    layer.prune(steps * _SAMPLES)
             draws = (sampler(model, "encoder", x, context), posterior.infer)
             old, new = (_bounds(draw, samples, at_once) for draw in draws)
             trial = [_bounds(draw, math.ceil(samples / 4), at_once)[0] for draw in draws]  # on draws of its own
