@@ -126,3 +126,12 @@ def test_where_dreg_would_be_biased_the_default_is_pathwise(fault):
     torch.testing.assert_close(*(gradients(lvm.IWAE(model, 3, kind), x, 1) for kind in (None, "pathwise")))
     with pytest.raises(ValueError, match=fault):
         lvm.IWAE(model, 3, "dreg")(x)
+
+
+def test_a_straight_through_posterior_is_refused_although_it_has_rsample():
+    class Hard(nn.Module):
+        def forward(self, x):
+            return torch.distributions.OneHotCategoricalStraightThrough(logits=x[:, :2])
+
+    with pytest.raises(ValueError, match="GumbelSoftmax"):
+        lvm.ELBO(lvm.VAE(Hard(), Affine(2, 3), Switches()))(torch.zeros(2, 3))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lvm.distributions import check_spaces, support_moves
+from lvm.distributions import check_spaces, is_discrete, support_moves
 from lvm.functional import with_gradient
 from lvm.objectives.base import Objective
 from lvm.protocols import Estimate, Inference, Joint, LatentModel, Layers, Proposal
@@ -36,10 +36,10 @@ class Variational(Objective):
 
     def require_pathwise(self, proposal: Proposal) -> None:
         """Refuse a posterior that a gradient cannot flow through, since its encoder would silently not learn."""
-        if torch.is_grad_enabled() and not all(posterior.has_rsample for posterior in proposal.posteriors):
+        if torch.is_grad_enabled() and any(is_discrete(q) or not q.has_rsample for q in proposal.posteriors):
             raise ValueError(
-                f"{type(self).__name__} differentiates through the latents, but the posterior has no rsample, as when "
-                "it is discrete. Use lvm.VIMCO, lvm.NVIL, lvm.ReweightedWakeSleep, lvm.WakeSleep, lvm.GumbelSoftmax "
+                f"{type(self).__name__} differentiates through the latents, but the posterior is discrete or "
+                "has no rsample. Use lvm.VIMCO, lvm.NVIL, lvm.ReweightedWakeSleep, lvm.WakeSleep, lvm.GumbelSoftmax "
                 "or lvm.ELBO(model, gradient='score')."
             )
 
