@@ -125,3 +125,9 @@ def test_embeddings_are_the_posterior_means_in_order():
     assert model.training and not codes.requires_grad
     with pytest.raises(TypeError, match="with latents"):
         embeddings(lvm.StandardNormal(2), x)
+
+
+def test_the_state_of_a_top_down_model_is_not_taken_for_its_latents():
+    model = lvm.conv_hierarchy((1, 2, 2), lvm.likelihoods.Bernoulli(), (1,), channels=2)
+    with pytest.raises(TypeError, match="infer"):
+        lvm.evaluation.embeddings(model, torch.ones(2, 1, 2, 2))

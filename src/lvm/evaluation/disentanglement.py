@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from lvm.batching import Examples
 from lvm.evaluation.sweep import measuring, sweep
+from lvm.models import TopDownVAE
 
 Table = Tensor | np.ndarray
 
@@ -20,10 +21,12 @@ _PER_VALUE = 5  # examples of each value of a factor, on average, below which it
 
 
 def embeddings(model: nn.Module, data: Examples, seed: int = 0) -> Tensor:
-    """Return ``model.embed`` of every example, in order and on the CPU: the posterior mean where there is one."""
+    """Return ``model.embed`` of every example, in order and on the CPU: the posterior mean, or else a draw."""
     embed: Any = getattr(model, "embed", None)
     if embed is None:
         raise TypeError(f"Expected a model with latents, such as lvm.VAE, got a {type(model).__name__}.")
+    if isinstance(model, TopDownVAE):
+        raise TypeError("A TopDownVAE embeds x as its decoder's state, not as latents. Take them from model.infer(x).")
     with measuring(model, seed):
         return torch.cat([embed(x, context).cpu() for x, context, _ in sweep(model, data, 1, embed, None)])
 
