@@ -14,10 +14,10 @@ from lvm.likelihoods import Bernoulli, Categorical
 SHAPE = (1, 3, 4)  # bottom codes 2×2, and one top code
 
 
-def two_levels(classes=None):
+def two_levels(classes=None, width=4):
     model = lvm.VQVAE2.for_images(SHAPE, Bernoulli(), 3, 2, [4])
-    top = lvm.PixelSNAIL(model.top_shape, Categorical(3), 4, 1, embed=True, context=classes)
-    bottom = lvm.GatedPixelCNN(model.bottom_shape, Categorical(3), 4, 1, embed=True, context=(4, 2, 2))
+    top = lvm.PixelSNAIL(model.top_shape, Categorical(3), width, 1, embed=True, context=classes)
+    bottom = lvm.GatedPixelCNN(model.bottom_shape, Categorical(3), width, 1, embed=True, context=(4, 2, 2))
     model.prior = lvm.TwoLevelPrior(model, top, bottom, 4, context=classes)
     return model
 
@@ -44,10 +44,10 @@ def test_the_two_level_prior_is_normalised_sampled_as_scored_and_conditioned(flo
 def test_both_stages_of_a_class_conditional_model_reach_its_samples():
     labels = torch.arange(2).repeat(16)
     x = labels.byte().view(-1, 1, 1, 1).expand(-1, *SHAPE)
-    model, options = two_levels(classes=2), {"steps": 40, "lr": 0.05, "progress": False}
+    model, options = two_levels(classes=2, width=16), {"steps": 60, "lr": 0.02, "progress": False}
     lvm.fit(lvm.VQLoss(model), (x, labels), **options)
     lvm.fit(lvm.MaximumLikelihood(model.prior), model.encode_all((x, labels)), **options)
-    assert (model.sample(32, labels, temperature=0.5) == x).float().mean() > 0.9
+    assert (model.sample(32, labels, temperature=0.5) == x).float().mean() > 0.95
     score = lvm.log_likelihood(model, (x, labels))
     assert score.conditional and score.nll < 1
     assert lvm.log_likelihood(model, (x, 1 - labels)).nll > 3

@@ -57,7 +57,8 @@ def train(objective, x, steps=3, lr=1e-2):
 def test_bound_and_samples_match_enumeration(kind, float64):
     model, x = tiny(kind), all_examples(SHAPE, 2)
     train(lvm.VQLoss(model), x)
-    model.prior = Table(model.code_shape)
+    model.prior = Table(model.code_shape).eval()
+    model.train()
     codes = all_examples(model.code_shape, 3)
     with torch.no_grad():
         logits = model.decode(codes).logits.flatten(1)
@@ -129,6 +130,7 @@ def test_a_prior_counts_only_once_fitted_to_the_current_codes(kind, tmp_path):
             assert each.has_prior == fitted == (not said) == (uniform.abs().max() > 1e-4)
 
     model, x = make(), images()
+    check(fitted=False)
     for _ in range(2):
         train(lvm.VQLoss(model), x, steps=1)
         check(fitted=False)
@@ -177,6 +179,45 @@ def test_the_defaults_do_not_collapse_whatever_the_scale_of_the_likelihood(likel
     assert (model.reconstruct(x) - x).square().mean() < 0.5 * x.float().var(0).mean()
 
 
+def test_few_vectors_in_a_batch_do_not_collapse_a_large_codebook():
+    x = lvm.data.load("fashion-mini", 6).train.images[:] / 255
+    decoder = lvm.Decoder(lvm.nn.MLP(4, [16], x.shape[1:]), likelihoods.Gaussian(0.1))
+    model = lvm.VQVAE(lvm.nn.MLP(x.shape[1:], [16], 4), lvm.VectorQuantizer(128, 4), decoder, grid=())
+    lvm.fit(lvm.VQLoss(model), x, steps=300, batch_size=16, lr=3e-3, progress=False)
+    assert model.code_usage(x)["codes"].usage >= 0.9
+
+
+def test_a_prior_that_is_set_aside_stays_so_and_scores_say_it():
+    model, x = tiny(lvm.VQVAE), images()
+    train(lvm.VQLoss(model), x)
+    model.prior = Table(model.code_shape)
+    assert not model.has_prior and not model.half().float().has_prior
+    with pytest.warns(UserWarning, match="scored under a uniform prior"):
+        lvm.log_likelihood(model, x)
+
+    model.prior = model.prior.eval()
+    estimate = lvm.VQLoss(model).eval()(x)
+    assert model.has_prior and model.half().float().has_prior
+    lvm.VQLoss(model).eval()(x).loss.backward()
+    assert not model.has_prior and estimate.metrics["kl"] != pytest.approx(2 * math.log(3))
+
+    counted = Table(model.code_shape)
+    counted.register_buffer("logits", counted._parameters.pop("logits").detach())
+    model.prior = counted
+    assert not model.has_prior
+    counted.logits += 1
+    assert model.has_prior
+
+
+def test_a_folder_resumes_whatever_weights_the_prior_starts_with(tmp_path):
+    x = images()
+    for steps in (1, 2):
+        model = tiny(lvm.VQVAE)
+        model.prior = Table(model.code_shape)
+        assert lvm.fit(lvm.VQLoss(model), x, steps=steps, out=tmp_path, progress=False).steps == steps
+    assert not model.has_prior
+
+
 def conditional(update="ema"):
     encoder = ConvEncoder(SHAPE, 2, [4], spatial=True)
     decoder = lvm.Decoder(ConvDecoder(encoder.output_shape, SHAPE, [4], context=3), likelihoods.Bernoulli())
@@ -191,7 +232,7 @@ def test_encoding_needs_a_context_only_if_the_encoder_does():
 
 
 def with_prior(model):
-    model.prior = Table(model.code_shape)
+    model.prior = Table(model.code_shape).eval()
     return model
 
 
@@ -223,6 +264,20 @@ class Mistaken(lvm.VectorQuantizer):
         return output._replace(loss=output.loss.mean())
 
 
+class Cosine(lvm.VectorQuantizer):
+    def forward(self, z):
+        output = super().forward(z)
+        return output._replace(values=nn.functional.normalize(output.values))
+
+
+class Density(nn.Module):
+    def log_prob(self, codes):
+        return torch.ones(len(codes))
+
+    def sample(self, n):
+        return torch.rand(n, 2)
+
+
 def swapped(**parts):
     model = tiny(lvm.VQVAE)
     for name, part in parts.items():
@@ -242,7 +297,11 @@ def swapped(**parts):
         (lambda: swapped().decode(torch.full((1, 1, 2, 1), 3)), "from 0 to 2, got 3 to 3"),
         (lambda: swapped().decode(torch.zeros(1, 1, 1, 2).long()), r"\(1, 1, 2, 1\), got \(1, 1, 1, 2\)"),
         (lambda: swapped(prior=lvm.StandardNormal(2)).sample(1), r"log_prob\(codes\) and sample\(n\)"),
-        (lambda: swapped(prior=Table([3])).sample(1), r"\(1, 1, 2, 1\), got \(1, 3\)"),
+        (lambda: swapped(prior=Table([3]).eval()).sample(1), r"\(1, 1, 2, 1\), got \(1, 3\)"),
+        (lambda: swapped(prior=Density()).sample(1), "drew fractions"),
+        (lambda: swapped(prior=Density()).infer(images()), "log_prob of 1, so it is no distribution over integers"),
+        (lambda: swapped(prior=lvm.PixelCNN((1, 2, 1), likelihoods.Gaussian(), 4, 1)).infer(images()), "a density"),
+        (lambda: swapped(quantizer=Cosine(3, 2)).encode(images()), r"Define lookup\(indices\)"),
         (lambda: swapped(quantizer=Mistaken(3, 2)).encode(images()), "summed within each example"),
         (lambda: swapped(quantizer=nn.Identity()).sample(1), "or a codebook"),
         (lambda: swapped(encoder=nn.Conv2d(1, 2, 1)).encode(images()), r"grid \(2, 1\), but .* grid \(3, 2\)"),

@@ -50,15 +50,16 @@ class _OverCodes(Distribution):
 class QuantizedBase(LatentBase):
     """A model whose posterior is one point: the codes of x. A subclass writes `quantize`, `lookup` and `codebooks`.
 
-    The prior is uniform while ``prior`` is None, and from any training step until the prior's weights next change: a
-    prior that has not been fitted, or was fitted to older codes, is never used.
+    The prior is uniform while ``prior`` is None. An attached prior is set aside, with a warning, from any training step
+    until its weights next change. So is one that is assigned in training mode, as a new module is; `lvm.fit` and
+    `lvm.load_weights` leave a prior in eval mode, in which it counts as fitted when it is assigned.
     """
 
     deterministic = True
     encoder: nn.Module
     prior: nn.Module | None
     prior_mark: Tensor
-    """The checksum of the prior's weights at the last training step, or 0."""
+    """The checksum of the prior's weights when it was last set aside, or zeros."""
     code_shape: tuple[int, ...]
     """The shape of one example's codes, as the prior sees them."""
 
@@ -68,9 +69,22 @@ class QuantizedBase(LatentBase):
             if not isinstance(part, nn.Module):
                 raise TypeError(f"The {role} must be an nn.Module, got {part!r}.")
             self.add_module(role, part)
+        self.prior_mark = nn.Buffer(torch.zeros(2, dtype=torch.int64))
         self.code_shape, self.prior = code_shape, prior
-        self.prior_mark = nn.Buffer(torch.zeros((), dtype=torch.int64))
         self._check_prior()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "prior":
+            self.prior_mark = checksum(value if getattr(value, "training", False) else None, self.prior_mark.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Keep a prior set aside through a cast, which rounds its weights without fitting them."""
+        stale = self.prior is not None and not self.has_prior
+        super()._apply(fn, recurse)
+        if stale:
+            self._set_prior_aside()
+        return self
 
     def codebooks(self) -> dict[str, tuple[int, int]]:
         """Return each level's number of codes and of positions, under the ending of its metrics' names."""
@@ -87,16 +101,18 @@ class QuantizedBase(LatentBase):
     def autoencode(self, x: Tensor, context: Tensor | None = None) -> Autoencoded:
         """Encode, quantize and decode, with gradients. In training mode the codebooks learn. `lvm.VQLoss` calls it."""
         check_context(self, context, len(x))
-        if self.training:
-            self.prior_mark.copy_(checksum(self.prior, self.prior_mark.device))
         z, levels = self.quantize(self._rescaled(x), context)
+        if self.training:
+            self._set_prior_aside()
+        elif z.requires_grad and has_values(z):  # in eval mode, only a backward pass says that the codes will change
+            z.register_hook(lambda _: self._set_prior_aside())
         codes = self._join(levels)
         parts = [part for part in self.children() if part is not self.prior]
         penalties, usage = part_penalties(parts, z[None], self._point(codes)), {}
         for (name, (size, _)), level in zip(self.codebooks().items(), levels, strict=True):
             penalties[f"commitment{name}"] = penalties.get(f"commitment{name}", 0) + level.loss.mean()
             _, usage[f"perplexity{name}"], usage[f"usage{name}"] = code_usage(level.indices, size)
-        log_prior = self._uniform(codes) if self.training else self.score_codes(codes, context)
+        log_prior = self._uniform(codes) if self.training or not self.has_prior else self.score_codes(codes, context)
         return Autoencoded(self.score_data(x, z[None], context)[0][0], log_prior, penalties, usage)
 
     @torch.no_grad()
@@ -134,17 +150,24 @@ class QuantizedBase(LatentBase):
 
     @property
     def has_prior(self) -> bool:
-        """Whether a prior is in use: one is attached, and it has changed since the last training step."""
+        """Whether a prior is in use: one is attached, and is not set aside."""
         return self.prior is not None and not (has_values(self.prior_mark) and bool(self._prior_is_stale()))
 
     @torch.no_grad()
     def score_codes(self, codes: Tensor, context: Tensor | None = None) -> Tensor:
         """Return log p(codes), shaped (batch,), for codes shaped (batch, *code_shape)."""
-        if self.prior is None or not self.has_prior:
-            return self._uniform(codes)
         self._check_prior()
+        if self.prior is None or not self.has_prior:
+            if self.prior is not None:
+                self._warn_uniform("scored under a uniform prior")
+            return self._uniform(codes)
         with evaluating(self.prior):
             log_prob = exact_log_prob(self.prior, codes.long(), context if takes_context(self.prior) else None)
+        if free_to_read(log_prob) and (log_prob > 1e-4).any():
+            raise ValueError(
+                f"The prior ({type(self.prior).__name__}) gave codes a log_prob of {log_prob.max():g}, so it is no "
+                "distribution over integers. Return log-probabilities, not a density or a loss."
+            )
         return log_prob.where(~self._prior_is_stale(), self._uniform(codes))  # has_prior cannot tell in a traced graph
 
     @torch.no_grad()
@@ -153,15 +176,10 @@ class QuantizedBase(LatentBase):
         if n < 1:
             raise ValueError(f"The number of samples must be at least 1, got {n}.")
         check_context(self, context, n)
+        self._check_prior()
         if self.prior is not None and self.has_prior:
-            self._check_prior()
             return prior_sample(self.prior, (n, *self.code_shape), context, options).to(device_of(self))
-        cause = "has no prior" if self.prior is None else "has a prior that is not fitted to its current codes"
-        warnings.warn(
-            f"This {type(self).__name__} {cause}, so its codes are drawn uniformly and will not look like the data. "
-            "Give it a prior, then call lvm.fit(lvm.MaximumLikelihood(model.prior), model.encode_all(data.train)).",
-            stacklevel=3,
-        )
+        self._warn_uniform("drawn uniformly and will not look like the data")
         drawn = [torch.randint(size, (n, count), device=device_of(self)) for size, count in self.codebooks().values()]
         return torch.cat(drawn, 1).reshape(n, *self.code_shape)
 
@@ -245,7 +263,18 @@ class QuantizedBase(LatentBase):
         return codes.new_full(codes.shape[:1], -nats, dtype=self._floats)
 
     def _prior_is_stale(self) -> Tensor:
-        return (self.prior_mark != 0) & (self.prior_mark == checksum(self.prior, self.prior_mark.device))
+        return (self.prior_mark[1] > 0) & (self.prior_mark == checksum(self.prior, self.prior_mark.device)).all()
+
+    def _set_prior_aside(self) -> None:
+        self.prior_mark.copy_(checksum(self.prior, self.prior_mark.device))
+
+    def _warn_uniform(self, effect: str) -> None:
+        fit = "lvm.fit(lvm.MaximumLikelihood(model.prior), model.encode_all(data.train))"
+        cause, fix = "has no prior", f"Give it one, then call {fit}."
+        if self.prior is not None:
+            cause = "has a prior that is not fitted to its current codes"
+            fix = f"Call {fit} or, if it is fitted, say so by model.prior = model.prior.eval()."
+        warnings.warn(f"This {type(self).__name__} {cause}, so its codes are {effect}. {fix}", stacklevel=4)
 
     def _check_prior(self) -> None:
         sizes = {size for size, _ in self.codebooks().values()}

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from lvm.parts import call
 from lvm.precision import network_precision
 from lvm.protocols import levels_of, takes_context
-from lvm.quantizers import Quantized, look_up
+from lvm.quantizers import Quantized, VectorQuantizer, look_up
 from lvm.quantizers.codes import checked_indices
-from lvm.runtime import dtype_of, evaluating, widen
+from lvm.runtime import dtype_of, evaluating, has_values, widen
 
 
 def run(network: nn.Module, x: Tensor, context: Tensor | None) -> Tensor:
@@ -67,6 +67,14 @@ def quantize_on(grid: tuple[int, ...], quantizer: nn.Module, z: Tensor) -> Quant
             f"The quantizer ({type(quantizer).__name__}) must return .values, .indices and .loss shaped {expected}, "
             f"got {came}. Return a lvm.Quantized, whose loss is summed within each example."
         )
+    if type(quantizer) is not VectorQuantizer and not quantizer.training and has_values(z):
+        error = widen(values_on(grid, quantizer, output.indices)) - output.values
+        if error.norm() > 0.01 * widen(output.values).norm():
+            raise ValueError(
+                f"In eval mode the quantizer ({type(quantizer).__name__}) gave .values that are not those of its "
+                ".indices, so the decoder would be trained on one input and scored on another. Define "
+                "lookup(indices) to return the values that it gives."
+            )
     return Quantized(output.values, output.indices, output.loss)
 
 
@@ -84,10 +92,12 @@ def shaped(codes: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def check_prior(prior: Any, sizes: set[int]) -> None:
-    """Refuse a prior without the two methods, or whose ``levels`` are not the size of each codebook that it serves."""
+    """Refuse a prior without the two methods, a density, and one whose ``levels`` are not its codebooks' size."""
     name, levels = type(prior).__name__, levels_of(prior)
     if not (isinstance(prior, nn.Module) and hasattr(prior, "log_prob") and hasattr(prior, "sample")):
         raise TypeError(f"A prior over codes must be an nn.Module with log_prob(codes) and sample(n), got a {name}.")
+    if not getattr(prior, "discrete", True):
+        raise ValueError(f"The prior ({name}) is a density, but codes need probabilities. Give it Categorical(codes).")
     if levels is not None and sizes != {levels}:
         raise ValueError(
             f"The prior ({name}) has {levels} levels, but there are {' and '.join(map(str, sorted(sizes)))} codes. "
@@ -99,12 +109,18 @@ def prior_sample(prior: Any, shape: tuple[int, ...], context: Tensor | None, opt
     """Draw int64 codes of this shape from a prior in eval mode, with the context only if it takes one."""
     with evaluating(prior):
         codes = prior.sample(shape[0], **({"context": context} if takes_context(prior) else {}), **options)
+    if codes.is_floating_point() and has_values(codes) and not torch.equal(codes, codes.round()):
+        raise ValueError(f"The prior ({type(prior).__name__}) drew fractions. It must be a distribution over integers.")
     return shaped(codes, shape).long()
 
 
 @torch.no_grad()
-def checksum(prior: nn.Module | None, device: torch.device) -> Tensor:
-    """Sum the bits of a prior's weights as integers, which is exact on every device. It is 0 if there are none."""
-    weights = [] if prior is None else [weight.flatten().to(device, torch.float32) for weight in prior.parameters()]
-    bits = torch.cat([torch.empty(0, dtype=torch.float32, device=device), *weights]).view(torch.int32)
-    return bits.sum() + len(bits)
+def checksum(prior: Any, device: torch.device) -> Tensor:
+    """Return the sum of a prior's saved values, read as integers so that it is exact anywhere, and their count."""
+    values = [torch.empty(0, dtype=torch.float32, device=device)]
+    for module in prior.modules() if isinstance(prior, nn.Module) else ():
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if name not in module._non_persistent_buffers_set:
+                values.append(tensor.flatten().to(device, torch.float32))
+    bits = torch.cat(values).view(torch.int32)
+    return torch.stack([bits.sum(), bits.new_full((), len(bits), dtype=torch.int64)])

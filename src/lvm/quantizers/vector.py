@@ -11,6 +11,8 @@ from lvm.functional import sum_trailing
 from lvm.quantizers.codes import Quantized, look_up, nearest_code
 from lvm.runtime import free_to_read, widen
 
+_PROBATION = 2  # the patience for a code that was just drawn from a batch
+
 
 class VectorQuantizer(nn.Module):
     """Replaces each vector z by its nearest code e, and passes the gradient straight through.
@@ -30,7 +32,7 @@ class VectorQuantizer(nn.Module):
         update: with ``"ema"`` each code is the moving mean of its vectors; with ``"gradient"`` it is a parameter.
         decay: of that moving mean, for each batch.
         patience: a code that none of the last ``patience × codes`` vectors chose is dead, and restarts at a vector of
-            the batch. None restarts nothing.
+            the batch. A new code gets a patience of 2, and 1 more each time it is chosen. None restarts nothing.
 
     Example:
         >>> values, indices, loss = VectorQuantizer(codes=16, dim=3)(torch.randn(2, 3, 5, 7))
@@ -43,6 +45,8 @@ class VectorQuantizer(nn.Module):
     """The moving mean of how many vectors of a batch choose each code."""
     idle: Tensor
     """How many vectors have passed since each code was chosen."""
+    earned: Tensor
+    """The patience that each code has earned, before it is capped."""
     placeholder: Tensor
     """The random start of the codebook, which counts as not initialised for as long as it equals this."""
 
@@ -74,6 +78,7 @@ class VectorQuantizer(nn.Module):
         self.placeholder = nn.Buffer(start.clone())
         self.counts = nn.Buffer(torch.zeros(codes))
         self.idle = nn.Buffer(torch.zeros(codes, dtype=torch.int64))
+        self.earned = nn.Buffer(torch.full((codes,), math.ceil(patience or 0)))
 
     def forward(self, z: Tensor) -> Quantized:
         if z.ndim < 2 or z.shape[1] != self.dim:
@@ -106,6 +111,7 @@ class VectorQuantizer(nn.Module):
             finite = torch.linalg.vector_norm(vectors, dim=1).isfinite()
             drawn, found = self._draw(vectors, finite.to(vectors.dtype), points)
             self.codebook.copy_(drawn.where((fresh & found)[:, None], self.codebook))
+            self.earned.masked_fill_(fresh & found, _PROBATION)
 
     @torch.no_grad()
     def _learn(self, vectors: Tensor, indices: Tensor, errors: Tensor) -> None:
@@ -120,15 +126,18 @@ class VectorQuantizer(nn.Module):
             rate = torch.where(hits > 0, (1 - self.decay) / counts, 0.0)
             codebook = codebook + rate[:, None] * (sums - hits[:, None] * codebook)
         idle = torch.where(hits > 0, 0, self.idle + hits.sum())
-        points, dead = self._points(vectors), idle >= (self.patience or math.inf) * self.codes
+        points, earned = self._points(vectors), self.earned + hits
+        dead = (idle >= earned * self.codes) | (idle >= (self.patience or math.inf) * self.codes)
         if self.patience is not None and _perhaps(dead):
             # Vectors are drawn by their distance to a code, so that a flat background is not given code after code.
             drawn, found = self._draw(vectors, (errors.sqrt() + 1e-12).where(finite, 0.0), points)
             codebook = drawn.where((dead & found)[:, None], codebook)
             counts, idle = counts.masked_fill(dead & found, 0), idle.masked_fill(dead & found, 0)
+            earned = earned.masked_fill(dead & found, _PROBATION)
         self.codebook.copy_(codebook)
         self.counts.copy_(counts)
         self.idle.copy_(idle)
+        self.earned.copy_(earned)
 
     def _points(self, like: Tensor) -> Tensor:
         """Return a random point in each of 0..1, 1..2 and so on, shuffled. Draws at them seldom repeat a vector."""
