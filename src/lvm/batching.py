@@ -72,16 +72,21 @@ def batches(data: Examples, size: int) -> Iterator[Batch]:
             yield x[start : start + size], y[start : start + size] if isinstance(y, Tensor) else None
 
 
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return data on a device. NumPy's usual float64 becomes float32 on MPS, which has no float64."""
+    return (tensor.float() if device.type == "mps" and tensor.dtype == torch.float64 else tensor).to(device)
+
+
 def for_model(model: Any, batch: Batch, device: torch.device) -> Batch:
     """Move a batch to the device. Its y is the context of a conditional model, and is dropped for any other."""
     x, y = batch
     if not takes_context(model):
-        return x.to(device), None
+        return moved(x, device), None
     if not isinstance(y, Tensor):
         raise ValueError(
             f"This {type(model).__name__} is conditional, but the data has no labels. Give batches of (x, context)."
         )
-    return x.to(device), y.to(device)
+    return moved(x, device), moved(y, device)
 
 
 def check_levels(model: Any, data: Examples) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -42,13 +42,28 @@ def network_precision(x: Tensor) -> AbstractContextManager[Any]:
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Run a block without autocast, and without the TF32 that cuDNN uses by default in place of float32."""
+    """Run a block without autocast, and without TF32, which cuDNN uses by default and matrix products on request."""
     with ExitStack() as stack:
         stack.enter_context(mixed_precision(False))
         if torch.amp.is_autocast_available(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
-        cudnn: Any = torch.backends.cudnn
-        for kernels in (cudnn.conv, cudnn.rnn) if device.type == "cuda" else ():
-            stack.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
-            kernels.fp32_precision = "ieee"
+        if device.type == "cuda":
+            _turn_off_tf32(stack)
         yield
+
+
+def _turn_off_tf32(stack: ExitStack) -> None:
+    """Set torch's old switches and its new ones until the stack closes: reading an old one fails if they differ."""
+    # In torch 2.9, an RNN's first use replaces torch.backends.cudnn.rnn by a module that has no such switch.
+    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    kernels = [("cuda", "conv"), ("cuda", "rnn"), ("cuda", "matmul"), ("mkldnn", "matmul")]
+    for kernel in kernels:
+        stack.callback(write, *kernel, read(*kernel))
+    with suppress(RuntimeError):  # the user has set only the new ones
+        stack.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
+        torch.backends.cudnn.allow_tf32 = False
+    with suppress(RuntimeError):
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+    for kernel in kernels:
+        write(*kernel, "ieee")

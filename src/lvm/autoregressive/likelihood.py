@@ -70,7 +70,7 @@ def _check_layout(likelihood: Any, outputs: int, shape: Sequence[int]) -> None:
         return torch.where(traded, both.flip(0), both).reshape(x.shape)
 
     before, after = (
-        likelihood(p).log_prob(x).reshape(2, pairs, -1).double().sum((0, 2))
+        likelihood(p).log_prob(x).reshape(2, pairs, -1).cpu().double().sum((0, 2))
         for p, x in ((parameters, values), (trade(parameters), trade(values)))
     )
     if ((before - after).abs() > 1e-4 + 1e-5 * before.abs()).any():

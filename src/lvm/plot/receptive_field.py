@@ -1,6 +1,7 @@
 """A picture of the pixels that an autoregressive model can see."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,7 +20,8 @@ _SHADES = {"later": "#ffffff", "earlier, unseen": "#f2b8a2", "seen": "#3b6ea8", 
 
 def _seen(model: Any, row: int, column: int, context: Tensor | None) -> Tensor:
     """Return which pixels the score of one pixel has a gradient in, shaped (height, width)."""
-    device = device_of(model)
+    device = torch.device("cpu")  # a GPU's FFT and Winograd convolutions leave rounding noise in place of exact zeros
+    model = model if device_of(model) == device else deepcopy(model).to(device)
     with evaluating(model), seeded(0, device), torch.enable_grad():
         x = torch.rand(_PROBES, *model.shape, dtype=dtype_of(model), device=device) * ((model.levels or 2) - 1)
         inputs = {} if model.latents is None else {"z": torch.randn(_PROBES, *model.latents).to(x)}
@@ -30,7 +32,7 @@ def _seen(model: Any, row: int, column: int, context: Tensor | None) -> Tensor:
         (gradient,) = torch.autograd.grad(by_pixel[:, row, column].square().sum(), x, allow_unused=True)
     if gradient is None:
         raise ValueError("The receptive field is found by gradients, which an embedding stops. Use embed=False.")
-    return gradient.ne(0).any(0).any(0).cpu()
+    return gradient.ne(0).any(0).any(0)
 
 
 def receptive_field(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lvm import ranks
 from lvm.batching import Examples, as_source, for_model
 from lvm.evaluation import activity, encoder_information
 from lvm.evaluation.usage import ACTIVE
@@ -75,6 +76,7 @@ class LaggingInference:
         self._state["steps"] += 1
         if self._state["steps"] % self.check_every == 0:
             information = encoder_information(model, self._source, examples=512)
+            information = ranks.gathered(information)[0]  # devices round differently, and all must decide alike
             self._state |= {"aggressive": information > self._state["information"], "information": information}
 
     def state_dict(self) -> dict[str, Any]:

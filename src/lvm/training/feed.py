@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset, TensorDataset
 
 from lvm import ranks
-from lvm.batching import Batch, Examples, as_source, check_levels, for_model, unpack
+from lvm.batching import Batch, Examples, as_source, check_levels, for_model, moved, unpack
 from lvm.distributions import check_pixels
 from lvm.protocols import levels_of
 from lvm.runtime import seeded
@@ -176,7 +176,7 @@ class Feed:
     def _moved(self, tensor: Tensor) -> Tensor:
         if self.device.type == "cuda" and tensor.is_cpu:  # a copy from pageable memory would wait for the device
             return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+        return moved(tensor, self.device)
 
 
 def _samplers(loader: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -73,12 +74,20 @@ def make_optimizer(objective: nn.Module, given: OptimizerLike | None, lr: float 
     known = set(objective.parameters())
     if not all(parameter in known for group in optimizer.param_groups for parameter in group["params"]):
         raise ValueError("The optimizer has parameters that the objective lacks. Build it from objective.parameters().")
+    if any(_left_behind(parameter, state) for parameter, state in optimizer.state.items()):
+        optimizer.load_state_dict(optimizer.state_dict())  # which puts each state beside its parameter
     if lr is not None:
         if len({float(group["lr"]) for group in optimizer.param_groups}) > 1:
             raise ValueError("The optimizer's groups have different learning rates, so lr= is ambiguous. Leave it out.")
         for group in optimizer.param_groups:
             group["lr"] = lr
     return optimizer
+
+
+def _left_behind(parameter: Tensor, state: Any) -> bool:
+    """An optimizer may have made its state before the model moved, as Adagrad does. A step count may stay behind."""
+    values = [value for name, value in state.items() if name != "step"] if isinstance(state, dict) else []
+    return any(isinstance(value, Tensor) and value.device != parameter.device for value in values)
 
 
 def _can_fuse(parameter: Tensor) -> bool:

@@ -19,8 +19,10 @@ _REFUSED = re.compile(r"Expected parameter .*invalid values.*\b(nan|inf)\b", re.
 
 
 def skips_on_device(optimizer: Optimizer, device: torch.device) -> bool:
-    """Return whether the optimizer can skip a step by a flag that stays on the device, as fused ones can."""
-    return device.type == "cuda" and all(group.get("fused") for group in optimizer.param_groups)
+    """Return whether the optimizer can skip a step by a flag that stays on the device, as fused Adam can."""
+    # Not fused SGD: if it skips its first step, its momentum is left uninitialised.
+    fused = isinstance(optimizer, torch.optim.Adam) and all(group.get("fused") for group in optimizer.param_groups)
+    return device.type == "cuda" and fused
 
 
 class Stepper:
