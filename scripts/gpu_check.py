@@ -45,7 +45,7 @@ def checks(device: str, out: Path) -> Jobs:
         label = f"{'torchrun' if launcher else 'example:'} {name} {flags}".strip()
         jobs[label] = [*launcher.split(), str(path), "--out", str(out / str(len(jobs))), *arguments]
 
-    example("vae", "--bf16 --accumulate 2 " + ("--compile" if device == "cpu" else "--cuda-graphs"))
+    example("vae", "--bf16 --accumulate 2 " + ("--cuda-graphs" if device.startswith("cuda") else "--compile"))
     if device == "cpu" or torch.cuda.device_count() > 1:
         for name in ("vq_vae", "pixelcnn"):
             launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"

@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from lvm.runtime import device_of
+
 settings.register_profile(
     "lvm", derandomize=True, max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -19,3 +21,9 @@ def float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def fit_stays_on_the_models_device(monkeypatch):
+    """Tests give CPU tensors to models that they have fitted, also on a machine with a GPU."""
+    monkeypatch.setattr("lvm.training.fitting.default_device", device_of)

@@ -16,7 +16,8 @@ from lvm.training import constant
 
 DEVICE = torch.device(os.environ.get("LVM_TEST_DEVICE", "cuda"))
 CPU = torch.device("cpu")
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE != CPU and not torch.cuda.is_available(), reason="no GPU")]
+ABSENT = DEVICE.type == "cuda" and not torch.cuda.is_available()
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(ABSENT, reason="no GPU")]
 needs_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs CUDA")
 SGD = {"optimizer": torch.optim.SGD, "lr": 1e-3, "batch_size": 8, "epochs": 2}
 
@@ -70,6 +71,7 @@ def test_bounds_and_gradients_equal_the_cpus(name):
     assert_close(*on_both(measure))
 
 
+@pytest.mark.skipif(DEVICE.type == "mps", reason="needs float64")
 @pytest.mark.filterwarnings("ignore:.*prior that is not fitted")
 @pytest.mark.parametrize("name", ZOO)
 def test_fit_and_samples_equal_the_cpus(name):
