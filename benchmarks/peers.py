@@ -166,7 +166,7 @@ def main(settings: Settings) -> None:
                 len(tested) * (UP + 5000 * DOWN),
             ),
         }
-        for work, (jobs, small, needed) in works.items():
+        for work, (jobs, small, needed) in list(works.items())[device.type == "mps" :]:  # pythae's trainer lacks MPS
             with redirect_stderr(quiet):
                 seconds = interleaved(jobs, rounds * (3 if jobs is step else 1))
                 peaks = {name: peak_megabytes(job, device) for name, job in small.items()}

@@ -14,7 +14,7 @@ import torch
 import lvm
 
 HERE = Path(__file__).parent
-Name = Literal["peers", "codebook", "pixelcnn"]
+Name = Literal["peers", "codebook", "pixelcnn", "large_data"]
 TITLES = {"peers": "VAE and IWAE", "codebook": "Codebook", "pixelcnn": "PixelCNN family"}
 HEAD = """# Measured speed: {}
 
@@ -24,8 +24,8 @@ HEAD = """# Measured speed: {}
 
 @dataclass
 class Settings:
-    only: tuple[Name, ...] = tuple(TITLES)
-    """Which to run. The others keep their tables."""
+    only: tuple[Name, ...] = (*TITLES, "large_data")
+    """Which to run. The others keep their tables. Loading large data needs no device, and is only printed."""
     device: str = "auto"
     quick: bool = False
     """A smoke run of each, which writes nothing."""
@@ -41,7 +41,10 @@ def hardware(device: torch.device) -> str:
 
 def measure(name: str, device: torch.device, quick: bool) -> str | None:
     """Show a benchmark's output as it comes, and return it, or None if the benchmark failed."""
-    command = [sys.executable, "-u", HERE / f"{name}.py", "--device", str(device), *["--quick"] * quick]
+    flags = ["--device", str(device), *["--quick"] * quick]
+    if name == "large_data":
+        flags = ["--counts", "2000" if quick else "60000"]
+    command = [sys.executable, "-u", HERE / f"{name}.py", *flags]
     lines = []
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, encoding="utf-8", env=os.environ | {"PYTHONUTF8": "1"}
@@ -58,10 +61,10 @@ def main(settings: Settings) -> None:
     old = page.read_text("utf-8") if page.exists() else ""
     sections = dict(re.findall(r"^## (.*)\n\n((?:(?!## ).*\n)*)", old, re.MULTILINE))
     for name in settings.only:
-        print(f"\n## {TITLES[name]}\n", flush=True)
+        print(f"\n## {name}\n", flush=True)
         if (output := measure(name, device, settings.quick)) is None:
             failed.append(name)
-        elif not settings.quick:
+        elif not settings.quick and name in TITLES:
             sections[TITLES[name]] = (
                 f"`benchmarks/{name}.py` on {hardware(device)}, torch {torch.__version__}.\n\n{output}"
             )

@@ -26,7 +26,7 @@ class Settings:
     device: str = "cuda"
     """With cpu, this is a rehearsal of all that needs no CUDA."""
     seconds: int = 510
-    """A job that has not ended by then fails. The benchmarks get the last quarter, and the device to themselves."""
+    """A job that has not ended by then fails. The benchmarks get at least the last 40%, and the device to themselves."""
     only: str = ""
     """Run just the jobs with this in their names."""
 
@@ -94,13 +94,14 @@ def main(settings: Settings) -> None:
     print(f"torch {torch.__version__} on {torch.cuda.get_device_name(device) if device.type == 'cuda' else device}")
     paths = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": paths, "LVM_TEST_DEVICE": settings.device}
-    shared, deadline = environment | {"OMP_NUM_THREADS": "1"}, start + 0.75 * settings.seconds
+    shared, deadline = environment | {"OMP_NUM_THREADS": "1"}, start + 0.6 * settings.seconds
 
     with tempfile.TemporaryDirectory() as out, ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         jobs = {name: job for name, job in checks(settings.device, Path(out)).items() if settings.only in name}
         results = list(pool.map(lambda name: passes(name, jobs[name], shared, deadline), jobs))
     if settings.only in "benchmarks":
-        benchmarks = ["benchmarks/run.py", "--quick", "--device", settings.device]
+        benchmarks = ["benchmarks/run.py", "--device", settings.device, "--only", "peers", "codebook", "pixelcnn"]
+        benchmarks += ["--quick"] * (device.type != "cuda")
         results.append(passes("benchmarks", benchmarks, environment, start + settings.seconds))
     print(f"{sum(results)} of {len(results)} jobs passed in {time.monotonic() - start:.0f} s.")
     sys.exit(0 if results and all(results) else 1)

@@ -10,7 +10,7 @@ from lvm.distributions import Pixels, check_spaces, is_discrete, log_density, me
 from lvm.functional import repeat_batch
 from lvm.parts import check_context, distribution_from
 from lvm.protocols import Inference, Joint, Layers, Proposal, declares, levels_of, takes_context
-from lvm.runtime import dtype_of, evaluating, widen
+from lvm.runtime import device_of, dtype_of, evaluating, widen
 
 
 def repeat_context(context: Tensor | None, samples: int) -> Tensor | None:
@@ -134,6 +134,7 @@ class LatentBase(nn.Module):
         if n < 1:
             raise ValueError(f"The number of samples must be at least 1, got {n}.")
         check_context(self, context, n)
+        context = None if context is None else context.to(device_of(self))
         with evaluating(self):
             return self.decode(self.sample_latents(n, context), context).sample(**options)
 

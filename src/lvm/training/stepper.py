@@ -51,6 +51,7 @@ class Stepper:
         self.midway = False
         """Whether the weights may be ahead of the step count, so that they must not be saved."""
         self._unread: list[tuple[list[str], Tensor, int]] = []
+        self._all_parameters: list[Tensor] = list(objective.parameters())
         self._has_stepped = False
         self._terms: Terms = {}
         self._refusal = ""
@@ -122,7 +123,7 @@ class Stepper:
         return f"the term {', '.join(causes or names)}" if names else ""
 
     def _differentiate(self, x: Tensor, context: Tensor | None, only: list[Tensor] | None) -> None:
-        for parameter in self.parameters:
+        for parameter in self._all_parameters:  # also those that the optimizer leaves out, so that none accumulates
             parameter.grad = None
         try:
             self._terms, self._refusal = self.passes.run(x, context, only), ""
