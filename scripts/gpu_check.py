@@ -26,7 +26,7 @@ class Settings:
     device: str = "cuda"
     """With cpu, this is a rehearsal of all that needs no CUDA."""
     seconds: int = 510
-    """A job that has not ended by then fails. The benchmarks get at least the last 40%, and the device to themselves."""
+    """A job that has not ended by then fails. The benchmarks get the last 40%, and the device to themselves."""
     only: str = ""
     """Run just the jobs with this in their names."""
 
