@@ -246,7 +246,8 @@ MODELS = {
 def test_no_stray_tensor_or_sync(make_model, make_batch):
     def use(model, x, context):
         decoded = model.decode(model.encode(x), context).log_prob(x)
-        return decoded, model.infer(x, 2, context), model.sample(len(x), context), model.reconstruct(x, context)
+        drawn = model.sample(len(x), None if context is None else context.cpu())
+        return decoded, model.infer(x, 2, context), drawn, model.reconstruct(x, context)
 
     assert_runs_on_fake_devices(lambda: lvm.VQLoss(make_model()), make_batch, use)
 

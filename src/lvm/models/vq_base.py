@@ -176,6 +176,7 @@ class QuantizedBase(LatentBase):
         if n < 1:
             raise ValueError(f"The number of samples must be at least 1, got {n}.")
         check_context(self, context, n)
+        context = None if context is None else context.to(device_of(self))
         self._check_prior()
         if self.prior is not None and self.has_prior:
             return prior_sample(self.prior, (n, *self.code_shape), context, options).to(device_of(self))
@@ -192,6 +193,7 @@ class QuantizedBase(LatentBase):
     @torch.no_grad()
     def sample(self, n: int, context: Tensor | None = None, **options: Any) -> Tensor:
         """Draw n examples in the data's form. Options, such as ``temperature``, go to the prior's ``sample``."""
+        context = context.to(device_of(self)) if isinstance(context, Tensor) else context
         with evaluating(self):
             return self.decode(self.sample_codes(n, context, **options), context).sample()
 
