@@ -33,7 +33,7 @@ DECODERS = {
     "pixelcnn": lambda: lvm.Decoder(MLP(2, [], (2, 2, 2)), lvm.PixelCNN(SHAPE, Bernoulli(), 4, 1, latents=(2, 2, 2))),
 }
 OBJECTIVES = {
-    "elbo": lambda model: lvm.ELBO(model, beta=Warmup(4, to=FreeBits(0.1))),
+    "elbo": lambda model: lvm.ELBO(model, beta=Warmup(2)),
     "iwae": lambda model: lvm.IWAE(model, 3),
 }
 
@@ -92,7 +92,7 @@ def test_a_two_level_pixel_vae_sums_to_one():
 
 PORTABLE = {
     "vamp": lambda: lvm.IWAE(build("vamp", "gaussian", "independent"), 2),
-    "flows": lambda: OBJECTIVES["elbo"](build("flow", "iaf", "independent")),
+    "flows": lambda: lvm.ELBO(build("flow", "iaf", "independent"), beta=Warmup(4, to=FreeBits(0.1))),
     "coupling, correlated": lambda: lvm.IWAE(build("correlated", "coupling", "independent"), 2),
     "delta": lambda: lvm.ELBO(build("correlated", "gaussian", "independent"), beta=Warmup(2, period=3)),
     "sphere": lambda: lvm.ELBO(build("sphere", "sphere", "independent")),
