@@ -9,7 +9,6 @@ import lvm
 @dataclass
 class Settings(lvm.experiment.Settings):
     default_steps = 800
-    binarize_grey = False
 
     batch_size: int = 8
     lr: float = 6e-3
