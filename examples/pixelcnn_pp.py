@@ -1,4 +1,7 @@
-"""PixelCNN++ (Salimans et al., 2017): a causal U-Net under a mixture of discretized logistics, on all 256 levels."""
+"""PixelCNN++ (Salimans et al., 2017): a causal U-Net under a mixture of discretized logistics.
+
+Grey data is binarised by default, where the mixture is a Bernoulli. Pass --levels 256 for the paper's likelihood.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
