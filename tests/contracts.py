@@ -36,12 +36,22 @@ def tensors_in(value):
     return [tensor for item in items for tensor in tensors_in(item)]
 
 
+def fake_devices():
+    """Some releases of torch ask the driver even about a fake GPU, so that only the meta device works without one."""
+    try:
+        with FakeTensorMode():
+            torch.nn.Linear(1, 1, device="cuda")
+    except torch.AcceleratorError:
+        return ("meta",)
+    return ("cuda", "meta")
+
+
 def assert_runs_on_fake_devices(make_objective, make_batch, use_model):
     """No stray CPU tensor and no host sync: forward on a fake GPU, and a whole Adam step on a fake meta device.
 
     make_batch() gives (x, context); use_model(model, x, context) calls the public methods and returns their tensors.
     """
-    for device in ("cuda", "meta"):
+    for device in fake_devices():
         with FakeTensorMode():
             with torch.device(device):
                 objective, (x, context) = make_objective(), make_batch()

@@ -54,7 +54,13 @@ class Inference(NamedTuple):
     @property
     def log_weights(self) -> Tensor:
         """log p(x, z) − log q(z | x)."""
-        return sum((p - q for p, q in zip(self.log_prior, self.log_posterior, strict=True)), self.log_likelihood)
+        return log_weights_of(self)
+
+
+def log_weights_of(inference: Inference) -> Tensor:
+    """Return `Inference.log_weights`. Objectives call this, since torch 2.9 cannot compile a named tuple's property."""
+    layers = zip(inference.log_prior, inference.log_posterior, strict=True)
+    return sum((p - q for p, q in layers), inference.log_likelihood)
 
 
 class Estimate(NamedTuple):

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from contracts import fake_devices
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -170,7 +171,7 @@ def test_lazy_splits_equal_eager_ones(monkeypatch):
             assert torch.equal(split.images[index], expected.images[index])
 
 
-@pytest.mark.parametrize("device", ["cuda", "meta"])
+@pytest.mark.parametrize("device", fake_devices())
 def test_a_split_on_a_device_gives_its_batches_there(device):
     data = load(random_images(), labels=torch.arange(50) % 3).binarize()
     with FakeTensorMode(allow_non_fake_inputs=True):  # which would refuse a stray CPU tensor, or a read of a value

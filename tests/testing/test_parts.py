@@ -54,8 +54,9 @@ def test_right_priors_pass(name):
     prior = RIGHT[name]()
     state, noise = {key: value.clone() for key, value in prior.state_dict().items()}, torch.get_rng_state()
     report = check_prior(prior, samples=6000)
-    assert len(report.passed) >= 4  # torch cannot draw a Dirichlet on a device that holds no values
-    assert list(report.undecided) == ["device"] * ("dirichlet" in name)
+    # Torch cannot draw a Dirichlet on a device that holds no values, and in older releases not a Gamma either.
+    excused = {"device"} if name.endswith(("dirichlet", "gamma", "student")) else set()
+    assert set(report.undecided) <= excused and len(report.passed) + len(report.undecided) == 5
     torch.testing.assert_close(prior.state_dict(), state, rtol=0, atol=0)
     assert prior.training and torch.equal(torch.get_rng_state(), noise)
 

@@ -151,7 +151,8 @@ class BetaTCVAE(ELBO):
         estimate = super().estimate(loss, bound, log_likelihood, kl, proposal)
         terms = {"information": information, "total_correlation": correlation}
         terms["marginal_kl"] = kl[0] - information - correlation
-        return estimate._replace(metrics=estimate.metrics | {name: term.detach() for name, term in terms.items()})
+        metrics = {**estimate.metrics, **{name: term.detach() for name, term in terms.items()}}
+        return Estimate(estimate.loss, estimate.bound, metrics)
 
     def _terms(self, proposal: Proposal) -> tuple[Tensor, Tensor]:
         if len(proposal.latents) != 1:

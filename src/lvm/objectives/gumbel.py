@@ -15,7 +15,7 @@ from lvm.distributions import BernoulliPixels, is_discrete
 from lvm.objectives.elbo import ELBO
 from lvm.objectives.weighting import KLWeight
 from lvm.parts import rewriting
-from lvm.protocols import Estimate
+from lvm.protocols import Estimate, log_weights_of
 from lvm.runtime import device_of, widen
 
 _LEAST_LOGIT = -1e4  # a masked class has −inf, which a weight of 0 would turn into NaN
@@ -161,7 +161,7 @@ class GumbelSoftmax(ELBO):
                             f"GumbelSoftmax relaxes Bernoulli and OneHotCategorical latents, but a {role} is {layer}. "
                             "Use lvm.VIMCO, lvm.NVIL or lvm.ReweightedWakeSleep, which take any distribution."
                         )
-            bound = inference.log_weights.mean(0)
+            bound = log_weights_of(inference).mean(0)
             discrete = self.estimate_with(bound, bound, inference, proposal)
         with rewriting(rewrite):
             relaxed = super().forward(x, context)

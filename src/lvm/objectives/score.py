@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from lvm.functional import importance_bound, vimco_signals
 from lvm.objectives.variational import Variational
 from lvm.parts import call
-from lvm.protocols import Estimate
+from lvm.protocols import Estimate, log_weights_of
 from lvm.runtime import dtype_of, widen
 
 
@@ -47,7 +47,7 @@ class NVIL(Variational):
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Estimate:
         inference, proposal, _ = self.infer_detached(x, context)
-        log_weights, log_posterior = inference.log_weights, torch.stack(inference.log_posterior).sum(0)
+        log_weights, log_posterior = log_weights_of(inference), torch.stack(inference.log_posterior).sum(0)
         bound = log_weights.detach().mean(0)
 
         past = self.decay * self.moments
@@ -61,7 +61,7 @@ class NVIL(Variational):
 
         ascent = (log_weights + log_posterior + signal * log_posterior).mean(0) - misfit / 2
         estimate = self.estimate_with(ascent, bound, inference, proposal)
-        return estimate._replace(metrics={"signal": signal.abs().mean()} | estimate.metrics)
+        return Estimate(estimate.loss, estimate.bound, {"signal": signal.abs().mean(), **estimate.metrics})
 
     def _predict(self, x: Tensor, context: Tensor | None, like: Tensor) -> Tensor:
         if self.baseline is None:
@@ -104,7 +104,7 @@ class VIMCO(Variational):
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Estimate:
         inference, proposal, _ = self.infer_detached(x, context)
-        log_weights, log_posterior = inference.log_weights, torch.stack(inference.log_posterior).sum(0)
+        log_weights, log_posterior = log_weights_of(inference), torch.stack(inference.log_posterior).sum(0)
         bound = importance_bound(log_weights)
         ascent = bound + (vimco_signals(log_weights) * log_posterior).sum(0)
         return self.estimate_with(ascent, bound, inference, proposal)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lvm.functional import importance_bound
 from lvm.objectives.variational import Variational
-from lvm.protocols import Estimate
+from lvm.protocols import Estimate, log_weights_of
 
 
 class WakeSleep(Variational):
@@ -28,7 +28,7 @@ class WakeSleep(Variational):
         inference, proposal, _ = self.infer_detached(x, context)
         log_joint = inference.log_likelihood + torch.stack(inference.log_prior).sum(0)
         ascent = log_joint.mean(0) + _dream(self.model, len(x), context)
-        return self.estimate_with(ascent, inference.log_weights.mean(0), inference, proposal)
+        return self.estimate_with(ascent, log_weights_of(inference).mean(0), inference, proposal)
 
 
 class ReweightedWakeSleep(Variational):
@@ -54,7 +54,7 @@ class ReweightedWakeSleep(Variational):
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Estimate:
         inference, proposal, _ = self.infer_detached(x, context)
-        log_weights, log_posterior = inference.log_weights, torch.stack(inference.log_posterior).sum(0)
+        log_weights, log_posterior = log_weights_of(inference), torch.stack(inference.log_posterior).sum(0)
         # The bound's own gradient for q is −Σ w̃ ∇ log q, which the first of these two shares cancels.
         bound, wake = importance_bound(log_weights), (log_weights.detach().softmax(0) * log_posterior).sum(0)
         ascent = bound + wake + (1 - self.sleep) * wake

@@ -91,7 +91,7 @@ def nearest_code(vectors: Tensor, codebook: Tensor, centre: Tensor | None = None
             that vectors and codes share costs no precision.
     """
     device = vectors.device.type
-    with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
+    with torch.autocast(device, enabled=False) if device != "meta" else nullcontext():
         codebook = widen(codebook).to(torch.promote_types(widen(codebook).dtype, vectors.dtype))
         centre = codebook.mean(0) if centre is None else centre.to(codebook.dtype)
         codebook = codebook - centre

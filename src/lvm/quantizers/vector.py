@@ -141,7 +141,9 @@ class VectorQuantizer(nn.Module):
 
     def _points(self, like: Tensor) -> Tensor:
         """Return a random point in each of 0..1, 1..2 and so on, shuffled. Draws at them seldom repeat a vector."""
-        return torch.randperm(self.codes, device=like.device) + like.new_empty(self.codes).uniform_()
+        return torch.randperm(self.codes, device=like.device) + torch.rand(
+            self.codes, dtype=like.dtype, device=like.device
+        )
 
     def _draw(self, vectors: Tensor, weights: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
         """Draw a vector for each code by weight, the same in all processes, and say for which codes there was one."""
