@@ -69,6 +69,12 @@ def check_context(model: nn.Module, context: Tensor | None, batch: int) -> None:
         raise ValueError(f"The context must be a tensor with a row for each of the {batch} examples, got {came}.")
 
 
+def check_samples(count: int) -> None:
+    """Refuse to draw fewer than one sample."""
+    if count < 1:
+        raise ValueError(f"The number of samples must be at least 1, got {count}.")
+
+
 def widen_pixels(x: Tensor, module: nn.Module) -> Tensor:
     """Cast uint8 and bool, on which arithmetic silently wraps, to a module's floats. Other dtypes stay."""
     return x.to(dtype_of(module)) if x.dtype in (torch.uint8, torch.bool) else x

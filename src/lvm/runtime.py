@@ -23,6 +23,11 @@ def dtype_of(module: nn.Module, default: torch.dtype | None = None) -> torch.dty
     return default or torch.get_default_dtype()
 
 
+def wide_dtype_of(module: nn.Module) -> torch.dtype:
+    """Return the dtype for a module's probability arithmetic: its own, but at least float32."""
+    return torch.promote_types(dtype_of(module), torch.float32)
+
+
 def widen(tensor: Tensor) -> Tensor:
     """Return the tensor in at least float32, as probability arithmetic needs."""
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.to(torch.float32)

@@ -16,10 +16,10 @@ from lvm.nn.causal.linear import channel_order
 from lvm.nn.causal.probing import outline, stirred
 from lvm.nn.causal.scan import cached_scan, check_cache, from_canvas, plain_scan, to_canvas
 from lvm.nn.inputs import Shape, as_shape, check_input
-from lvm.parts import check_context
+from lvm.parts import check_context, check_samples
 from lvm.precision import full_precision, network_precision
 from lvm.protocols import takes_context
-from lvm.runtime import device_of, dtype_of, evaluating, has_values, seeded, widen
+from lvm.runtime import device_of, dtype_of, evaluating, has_values, seeded, wide_dtype_of, widen
 
 
 class Autoregressive(nn.Module):
@@ -135,8 +135,7 @@ class Autoregressive(nn.Module):
         self, n: int, context: Tensor | None = None, temperature: float = 1.0, *, z: Tensor | None = None
     ) -> Tensor:
         """Draw n examples in the data's form. A temperature below 1 sharpens each conditional."""
-        if n < 1:
-            raise ValueError(f"The number of samples must be at least 1, got {n}.")
+        check_samples(n)
         return self.generate(n, self._inputs(n, z, context), temperature)
 
     def complete(
@@ -176,7 +175,7 @@ class Autoregressive(nn.Module):
         if not temperature > 0:
             raise ValueError(f"The temperature must be above 0, got {temperature}.")
         shape, device = self.network_shape, device_of(self)
-        floats = torch.promote_types(dtype_of(self), torch.float32)
+        floats = wide_dtype_of(self)
         out = torch.empty(n, *self.shape, dtype=pixel_dtype(self.levels) if self.levels else floats, device=device)
         positions = torch.Size(shape[1:] or shape).numel()
         size = max(min(2**20 // positions, 256), 2**14 // positions, 1)

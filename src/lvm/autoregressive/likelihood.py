@@ -10,7 +10,7 @@ from torch.distributions import Distribution, Independent, Normal
 from lvm.distributions import Pixels, is_discrete
 from lvm.likelihoods import Likelihood
 from lvm.protocols import levels_of
-from lvm.runtime import device_of, dtype_of, has_values, seeded
+from lvm.runtime import device_of, has_values, seeded, wide_dtype_of
 
 
 class Traits(NamedTuple):
@@ -47,7 +47,7 @@ def _check_layout(likelihood: Any, outputs: int, shape: Sequence[int]) -> None:
     """
     channels, axes, pairs = shape[0], [1] * len(shape[1:]), 8
     owner = likelihood if isinstance(likelihood, nn.Module) else nn.Identity()
-    device, dtype = device_of(owner), torch.promote_types(dtype_of(owner), torch.float32)
+    device, dtype = device_of(owner), wide_dtype_of(owner)
     if not has_values(torch.empty(0, device=device)):
         return
     refusal = ValueError(

@@ -8,9 +8,9 @@ from torch.distributions import Distribution
 
 from lvm.distributions import Pixels, check_spaces, is_discrete, log_density, mean_of, shape_of
 from lvm.functional import repeat_batch
-from lvm.parts import check_context, distribution_from
+from lvm.parts import check_context, check_samples, distribution_from
 from lvm.protocols import Inference, Joint, Layers, Proposal, declares, levels_of, takes_context
-from lvm.runtime import device_of, dtype_of, evaluating, widen
+from lvm.runtime import device_of, evaluating, wide_dtype_of, widen
 
 
 def repeat_context(context: Tensor | None, samples: int) -> Tensor | None:
@@ -68,10 +68,6 @@ class LatentBase(nn.Module):
         """Return what the decoder is given for latents that are each shaped (n, ...)."""
         return latents[0]
 
-    def sample_latents(self, n: int, context: Tensor | None = None) -> Tensor:
-        """Draw the decoder's input from the prior."""
-        return self.decoder_input(self.sample_prior(n, context), context)
-
     @torch.no_grad()
     def simulate(self, n: int, context: Tensor | None = None) -> tuple[Tensor, Layers]:
         """Draw n examples together with the latents that made them, in the model's current mode."""
@@ -104,7 +100,7 @@ class LatentBase(nn.Module):
                 "Decoder, give the network the output shape likelihood.parameter_shape(data.shape)."
             )
         if not isinstance(observation, Pixels):
-            x = x.to(torch.promote_types(dtype_of(self), torch.float32))
+            x = x.to(wide_dtype_of(self))
         log_likelihood = log_density(observation, x, "decoder", times=samples, owner=self.decoder)
         return log_likelihood.unflatten(0, (samples, batch)), observation
 
@@ -131,12 +127,17 @@ class LatentBase(nn.Module):
     @torch.no_grad()
     def sample(self, n: int, context: Tensor | None = None, **options: Any) -> Tensor:
         """Draw n examples in the data's form. Options, such as ``temperature``, go to the decoder's ``sample``."""
-        if n < 1:
-            raise ValueError(f"The number of samples must be at least 1, got {n}.")
+        check_samples(n)
         check_context(self, context, n)
         context = None if context is None else context.to(device_of(self))
         with evaluating(self):
-            return self.decode(self.sample_latents(n, context), context).sample(**options)
+            z = self.decoder_input(self.sample_prior(n, context), context)
+            return self.decode(z, context).sample(**options)
+
+
+def add_penalties(first: dict[str, Tensor], second: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the penalties of both, in which those of one name add up."""
+    return {**first, **{name: first.get(name, 0) + penalty for name, penalty in second.items()}}
 
 
 def part_penalties(parts: list[nn.Module], z: Tensor, posterior: Distribution) -> dict[str, Tensor]:
@@ -159,5 +160,5 @@ def part_penalties(parts: list[nn.Module], z: Tensor, posterior: Distribution) -
                     f"The penalty {name!r} of {type(part).__name__} must be a scalar or have one value for each row of "
                     f"z, got shape {tuple(penalty.shape)}. Sum it within an example."
                 )
-            found[name] = found.get(name, 0) + penalty.mean()
+            found = add_penalties(found, {name: penalty.mean()})
     return found

@@ -11,11 +11,11 @@ from torch.distributions import Distribution, constraints
 from lvm.distributions import Pixels, draw, log_density, pixel_dtype, shape_of
 from lvm.distributions.operations import innermost, support_of
 from lvm.flows.logistic import StandardLogistic
-from lvm.models.base import LatentBase, part_penalties, repeat_context
-from lvm.models.stacked import fold, unfold
-from lvm.parts import check_context, distribution_from, exact_log_prob
+from lvm.models.base import LatentBase, add_penalties, part_penalties, repeat_context
+from lvm.models.stacked import fold, unfold, upper_proposal
+from lvm.parts import check_context, check_samples, distribution_from, exact_log_prob
 from lvm.protocols import Inference, Joint, LatentModel, Layers, Proposal, levels_of, takes_context
-from lvm.runtime import dtype_of, evaluating
+from lvm.runtime import evaluating, wide_dtype_of
 
 
 class UniformNoise(nn.Module):
@@ -100,8 +100,7 @@ class Dequantized(nn.Module):
         return _Encoding(x, noise)
 
     def propose(self, encoding: _Encoding, samples: int, context: Tensor | None = None) -> Proposal:
-        if samples < 1:
-            raise ValueError(f"The number of samples must be at least 1, got {samples}.")
+        check_samples(samples)
         logit_u, log_q = draw(encoding.noise, samples, "noise")
         if not self._has_latents:
             return Proposal((logit_u,), (log_q,), (encoding.noise,))
@@ -137,9 +136,7 @@ class Dequantized(nn.Module):
     def penalties(self, proposal: Proposal) -> dict[str, Tensor]:
         found = part_penalties([self.noise], proposal.latents[0], proposal.posteriors[0])
         if self._has_latents:
-            inner = Proposal(fold(proposal.latents[1:]), fold(proposal.log_posterior[1:]), proposal.posteriors[1:])
-            for name, penalty in self.density.penalties(inner).items():
-                found[name] = found.get(name, 0) + penalty
+            found = add_penalties(found, self.density.penalties(upper_proposal(proposal)))
         return found
 
     def infer(self, x: Tensor, samples: int = 1, context: Tensor | None = None) -> Inference:
@@ -170,7 +167,7 @@ class Dequantized(nn.Module):
         return reconstruct
 
     def _floats(self, x: Tensor) -> Tensor:
-        return x.to(torch.promote_types(dtype_of(self), torch.float32))
+        return x.to(wide_dtype_of(self))
 
     def _inner_context(self, context: Tensor | None, samples: int) -> Tensor | None:
         return repeat_context(context, samples) if takes_context(self.density) else None

@@ -8,7 +8,7 @@ from lvm.flows.base import Chain, Transformed
 from lvm.flows.images import image_flow
 from lvm.flows.logistic import Logit, StandardLogistic
 from lvm.nn.inputs import Rescale, Shape, as_shape, check_input
-from lvm.parts import check_context
+from lvm.parts import check_context, check_samples
 from lvm.runtime import evaluating, widen
 
 
@@ -63,8 +63,7 @@ class FlowPP(nn.Module):
     @torch.no_grad()
     def sample(self, n: int, context: Tensor | None = None) -> Tensor:
         """Draw n images, with values in 0..1 or within the margin of it."""
-        if n < 1:
-            raise ValueError(f"The number of samples must be at least 1, got {n}.")
+        check_samples(n)
         with evaluating(self):
             return self._distribution(n, context).sample()
 

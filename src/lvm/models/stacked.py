@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from lvm.models.base import LatentBase, repeat_context
+from lvm.models.base import LatentBase, add_penalties, repeat_context
 from lvm.models.vae import VAE
 from lvm.parts import check_context, widen_pixels
 from lvm.protocols import Joint, Layers, Proposal, takes_context
@@ -54,11 +54,7 @@ class StackedVAE(VAE):
         return Joint(log_likelihood, log_prior, (upper.observation, *upper.priors), closed_form, observation)
 
     def penalties(self, proposal: Proposal) -> dict[str, Tensor]:
-        found = super().penalties(proposal)
-        upper = Proposal(fold(proposal.latents[1:]), fold(proposal.log_posterior[1:]), proposal.posteriors[1:])
-        for name, penalty in self.prior.penalties(upper).items():
-            found[name] = found.get(name, 0) + penalty
-        return found
+        return add_penalties(super().penalties(proposal), self.prior.penalties(upper_proposal(proposal)))
 
     def sample_prior(self, n: int, context: Tensor | None = None) -> Layers:
         z, upper = self.prior.simulate(n, self._upper_context(context, 1))
@@ -76,3 +72,8 @@ def fold(layers: Layers) -> Layers:
 def unfold(layers: Layers, samples: int) -> Layers:
     """Undo `fold`."""
     return tuple(layer[0].unflatten(0, (samples, -1)) for layer in layers)
+
+
+def upper_proposal(proposal: Proposal) -> Proposal:
+    """Return the layers after the first, as the model above proposed them."""
+    return Proposal(fold(proposal.latents[1:]), fold(proposal.log_posterior[1:]), proposal.posteriors[1:])

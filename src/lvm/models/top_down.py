@@ -8,7 +8,7 @@ from torch.distributions import Distribution
 
 from lvm.distributions import draw, log_density, log_posterior
 from lvm.functional import repeat_batch
-from lvm.models.base import LatentBase, part_penalties, repeat_context, typical
+from lvm.models.base import LatentBase, add_penalties, part_penalties, repeat_context, typical
 from lvm.parts import call, check_context, distribution_from, widen_pixels
 from lvm.protocols import Joint, Layers, Proposal, takes_context
 from lvm.runtime import evaluating
@@ -117,8 +117,7 @@ class TopDownVAE(LatentBase):
         found: dict[str, Tensor] = {}
         for index, layer in self._downwards():
             parts = [*layer.children(), *([] if index else [self.encoder, self.decoder])]
-            for name, penalty in part_penalties(parts, proposal.latents[index], proposal.posteriors[index]).items():
-                found[name] = found.get(name, 0) + penalty
+            found = add_penalties(found, part_penalties(parts, proposal.latents[index], proposal.posteriors[index]))
         return found
 
     def sample_prior(self, n: int, context: Tensor | None = None) -> Layers:

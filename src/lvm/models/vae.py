@@ -6,7 +6,7 @@ from torch.distributions import Distribution
 
 from lvm.distributions import draw, log_density, log_posterior, shape_of
 from lvm.models.base import LatentBase, part_penalties, repeat_context, typical
-from lvm.parts import check_context, distribution_from, widen_pixels
+from lvm.parts import check_context, check_samples, distribution_from, widen_pixels
 from lvm.protocols import Joint, Layers, Proposal, takes_context
 from lvm.runtime import evaluating
 
@@ -55,8 +55,7 @@ class VAE(LatentBase):
         return distribution_from(self.encoder, "encoder", widen_pixels(x, self), context=context)
 
     def propose(self, encoding: Distribution, samples: int, context: Tensor | None = None) -> Proposal:
-        if samples < 1:
-            raise ValueError(f"The number of samples must be at least 1, got {samples}.")
+        check_samples(samples)
         z, log_q = draw(encoding, samples, "encoder")
         return Proposal((z,), (log_q,), (encoding,))
 

@@ -14,11 +14,11 @@ from lvm.distributions import check_pixels, to_unit
 from lvm.models.base import LatentBase, part_penalties, repeat_context
 from lvm.models.vq_parts import check_prior, checksum, prior_sample
 from lvm.nn import Rescale
-from lvm.parts import check_context, exact_log_prob
+from lvm.parts import check_context, check_samples, exact_log_prob
 from lvm.precision import full_precision
 from lvm.protocols import Inference, Joint, Layers, Proposal, takes_context
 from lvm.quantizers import CodeUsage, Quantized, code_usage
-from lvm.runtime import device_of, dtype_of, evaluating, free_to_read, has_values, seeded
+from lvm.runtime import device_of, evaluating, free_to_read, has_values, seeded, wide_dtype_of
 
 
 class Autoencoded(NamedTuple):
@@ -173,8 +173,7 @@ class QuantizedBase(LatentBase):
     @torch.no_grad()
     def sample_codes(self, n: int, context: Tensor | None = None, **options: Any) -> Tensor:
         """Draw codes shaped (n, *code_shape). Options, such as ``temperature``, go to the prior's ``sample``."""
-        if n < 1:
-            raise ValueError(f"The number of samples must be at least 1, got {n}.")
+        check_samples(n)
         check_context(self, context, n)
         context = None if context is None else context.to(device_of(self))
         self._check_prior()
@@ -219,8 +218,7 @@ class QuantizedBase(LatentBase):
                 f"A {type(self).__name__} has one set of codes for each example, which pass no gradient, so an "
                 "objective that samples latents would never train its encoder. Use lvm.VQLoss(model)."
             )
-        if samples < 1:
-            raise ValueError(f"The number of samples must be at least 1, got {samples}.")
+        check_samples(samples)
         latents = (encoding.expand(samples, *encoding.shape),)
         return Proposal(latents, self.score_posterior(encoding, latents), (self._point(encoding),))
 
@@ -241,7 +239,7 @@ class QuantizedBase(LatentBase):
 
     @property
     def _floats(self) -> torch.dtype:
-        return torch.promote_types(dtype_of(self), torch.float32)
+        return wide_dtype_of(self)
 
     def _rescaled(self, x: Tensor) -> Tensor:
         """Map pixels onto −1..1, unless the encoder does that itself."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lvm.parts import exact_log_prob
@@ -23,6 +24,19 @@ class Objective(nn.Module):
         for module in self.modules():
             if module is not self and callable(getattr(type(module), "advance", None)):
                 type(module).advance(module)  # type: ignore[attr-defined]
+
+
+class Counting(nn.Module):
+    """The base of the schedules. It counts updates in a buffer, which is saved and causes no recompilation."""
+
+    step: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("step", torch.zeros((), dtype=torch.int64))
+
+    def advance(self) -> None:
+        self.step.add_(1)
 
 
 class MaximumLikelihood(Objective):

@@ -6,26 +6,21 @@ import torch
 from torch import Tensor, nn
 
 from lvm.distributions import log_density_by_dimension
+from lvm.objectives.base import Counting
 from lvm.objectives.elbo import ELBO
 from lvm.objectives.weighting import KLWeight, total
 from lvm.protocols import Estimate, Layers, Proposal
 from lvm.runtime import widen
 
 
-class _Ramp(KLWeight):
+class _Ramp(Counting, KLWeight):
     """A weight that changes over its first ``steps`` updates, and then stays."""
-
-    step: Tensor
 
     def __init__(self, steps: int) -> None:
         super().__init__()
         if not 1 <= steps < math.inf:
             raise ValueError(f"{type(self).__name__} needs at least 1 step, got steps={steps}.")
         self.steps = steps
-        self.register_buffer("step", torch.zeros((), dtype=torch.int64))
-
-    def advance(self) -> None:
-        self.step.add_(1)
 
     def progress(self, like: Tensor) -> Tensor:
         return (self.step.to(like.dtype) / self.steps).clamp(max=1)

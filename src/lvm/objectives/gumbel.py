@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from lvm.discrete import Binary, OneHot, binary_kl, factors_of, joined, one_hot, one_hot_kl
 from lvm.distributions import BernoulliPixels, is_discrete
+from lvm.objectives.base import Counting
 from lvm.objectives.elbo import ELBO
 from lvm.objectives.weighting import KLWeight
 from lvm.parts import rewriting
@@ -99,10 +100,8 @@ def relax(distribution: Any, temperature: Tensor, hard: bool) -> Distribution:
     )
 
 
-class Cooling(nn.Module):
+class Cooling(Counting):
     """A temperature that moves geometrically from ``start`` to ``end`` over so many updates, and then stays."""
-
-    step: Tensor
 
     def __init__(self, start: float, end: float, steps: int) -> None:
         super().__init__()
@@ -111,13 +110,9 @@ class Cooling(nn.Module):
         if not steps >= 1:
             raise ValueError(f"Cooling needs at least 1 step, got {steps}.")
         self.start, self.end, self.steps = float(start), float(end), steps
-        self.register_buffer("step", torch.zeros((), dtype=torch.int64))
 
     def forward(self) -> Tensor:
         return self.start * (self.end / self.start) ** (self.step / self.steps).clamp(max=1.0)
-
-    def advance(self) -> None:
-        self.step.add_(1)
 
 
 class GumbelSoftmax(ELBO):

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-import torch
 from torch import Tensor, nn
 
 from lvm.functional import sum_trailing
+from lvm.objectives.base import Counting
 from lvm.protocols import Layers
 
 
@@ -61,7 +61,7 @@ class FreeBits(KLWeight):
         return total(tuple(group.clamp(min=self.nats) for group in groups))
 
 
-class Warmup(KLWeight):
+class Warmup(Counting, KLWeight):
     """Raises the KL's weight from 0 in a straight line, once or in cycles.
 
     Bowman et al. (2016), "Generating Sentences from a Continuous Space";
@@ -73,17 +73,11 @@ class Warmup(KLWeight):
         to: the β or the `KLWeight` that is reached.
     """
 
-    step: Tensor
-
     def __init__(self, steps: int, period: int | None = None, to: float | KLWeight = 1.0) -> None:
         super().__init__()
         if steps < 1 or (period is not None and period < steps):
             raise ValueError(f"Warmup needs at least 1 step, and a period no shorter, got {steps} and {period}.")
         self.steps, self.period, self.weight = steps, period, as_weight(to)
-        self.register_buffer("step", torch.zeros((), dtype=torch.int64))
-
-    def advance(self) -> None:
-        self.step.add_(1)
 
     def forward(self, kl: Layers) -> Tensor:
         step = self.step if self.period is None else self.step % self.period
