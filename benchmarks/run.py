@@ -1,7 +1,6 @@
 """Run the benchmarks on the device at hand, one process each, and write their tables to docs/speed-<device>.md."""
 
 import os
-import platform
 import re
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 import torch
+from timing import hardware
 
 import lvm
 
@@ -29,14 +29,6 @@ class Settings:
     device: str = "auto"
     quick: bool = False
     """A smoke run of each, which writes nothing."""
-
-
-def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
 
 
 def measure(name: str, device: torch.device, quick: bool) -> str | None:

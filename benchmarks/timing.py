@@ -1,8 +1,11 @@
-"""Timing that holds up on a busy machine."""
+"""Timing that holds up on a busy machine, and the name of that machine."""
 
+import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import torch
 
@@ -18,3 +21,13 @@ def interleaved(jobs: Mapping[str, Callable[[], object]], rounds: int = 5, warm_
                 torch.accelerator.synchronize()
             seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(times[warm_up:]) for name, times in seconds.items()}
+
+
+def hardware(device: torch.device) -> str:
+    """Name the GPU, or the processor and the number of threads."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    threads = torch.get_num_threads()
+    return f"{model[1] if model else platform.machine()}, {threads} thread{'s' * (threads > 1)}"

@@ -87,17 +87,17 @@ def make_objective(model: lvm.VAE, settings: Settings, train: lvm.data.Split) ->
     return lvm.ELBO(model, beta=BetaRamp(start, settings.beta, settings.ramp_steps) if ramp else settings.beta)
 
 
-def disentanglement(model: lvm.VAE, data: lvm.data.Data) -> dict[str, Any]:
-    """Score the test split, or the training split of a small file: training never sees the factors."""
-    split = (data.test if len(data.test) >= 1000 else data.train).subset(10_000)
+def disentanglement(model: lvm.VAE, experiment: lvm.experiment.Experiment) -> dict[str, Any]:
+    """Score the held-out split, or the training split of a small file: training never sees the factors."""
+    split = (experiment.held_out if len(experiment.held_out) >= 1000 else experiment.data.train).subset(10_000)
     if split.factors is None or len(split) < 200:
         print("No β-VAE metric or MIG: they need at least 200 training examples with known factors.")
         return {"beta_vae_metric": None, "mig": None}
     codes, factors = embeddings(model, split), split.factors
     metric, mig = beta_vae_metric(codes, factors), mutual_information_gap(codes, factors)
     print(f"On {len(split):,} {split.name} examples: β-VAE metric {metric:.1%}, MIG {mig:.3f}")
-    information = factor_information(codes, factors)
-    return {"beta_vae_metric": metric, "mig": mig, "factor_split": split.name, "factor_information": information}
+    scored = {"factor_split": split.name, "factor_examples": len(split)}
+    return {"beta_vae_metric": metric, "mig": mig, "factor_information": factor_information(codes, factors)} | scored
 
 
 def main(settings: Settings) -> None:
@@ -111,9 +111,8 @@ def main(settings: Settings) -> None:
     (usage,) = lvm.latent_usage(model, experiment.valid, samples=2)
     busiest = usage.kl_by_dimension.argsort(descending=True)[:10].tolist()  # one in each row, from the top
     lvm.plot.traversals(model, experiment.examples(model, 1)[0], experiment.path("traversals.png"), busiest)
-    experiment.report(model, kl_by_dimension=usage.kl_by_dimension, **disentanglement(model, data))
+    experiment.report(model, kl_by_dimension=usage.kl_by_dimension, **disentanglement(model, experiment))
 
 
 if __name__ == "__main__":
-    torch.set_flush_denormal(True)  # the gradients of saturated pixels underflow, which is slow on a CPU
     lvm.experiment.launch(main, Settings)

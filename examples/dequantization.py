@@ -19,11 +19,16 @@ class Settings(lvm.experiment.Settings):
     """The width of each coupling's network."""
     blocks: int = 1
     """Gated residual blocks in each coupling's network."""
+    components: int = 4
+    """Logistics in each coupling's mixture."""
+    noise_couplings: int = 2
+    """Couplings in the variational noise, whose networks are half as wide."""
     levels: int | None = None
     """Levels of each pixel, such as 32 for 5 bits. By default the data keeps its own, grey data too."""
     batch_size: int = 16
     lr: float = 1.5e-2
-    """Adam's peak learning rate. It rises for the first 5% of the run, and falls to 0 on a cosine."""
+    """The peak learning rate. It rises for the first 5% of the run, and falls to 0 on a cosine."""
+    clip: float | None = 1.0
     valid_size: int | None = 300
     eval_samples: int = 8
     """Draws of noise for each test example. 1 gives the plain bound."""
@@ -36,9 +41,14 @@ def make_model(
     couplings: int = 6,
     channels: int = 32,
     blocks: int = 1,
+    components: int = 4,
+    noise_couplings: int = 2,
 ) -> lvm.Dequantized:
-    density = lvm.FlowPP(shape, couplings=couplings, channels=channels, blocks=blocks)
-    return lvm.Dequantized(density, levels, lvm.FlowNoise(shape, levels) if noise == "variational" else None)
+    density = lvm.FlowPP(shape, couplings=couplings, channels=channels, blocks=blocks, components=components)
+    if noise == "uniform":
+        return lvm.Dequantized(density, levels)
+    sizes = {"couplings": noise_couplings, "channels": -(-channels // 2), "components": -(-components // 2)}
+    return lvm.Dequantized(density, levels, lvm.FlowNoise(shape, levels, **sizes))
 
 
 def warm_cosine(progress: float) -> float:
@@ -58,12 +68,14 @@ def main(settings: Settings) -> None:
         couplings=settings.couplings,
         channels=settings.channels,
         blocks=settings.blocks,
+        components=settings.components,
+        noise_couplings=settings.noise_couplings,
     )
-    experiment.fit(lvm.ELBO(model), schedule=warm_cosine, clip=1.0)
+    experiment.fit(lvm.ELBO(model), schedule=warm_cosine)
 
     # With one draw, the estimate is the bound that was trained, which papers on flows report.
     bound = lvm.log_likelihood(model, experiment.test, samples=1, seed=settings.seed)
-    print(f"Test, {settings.noise} noise: {bound}")
+    print(f"One draw of {settings.noise} noise: {bound}")
     experiment.report(model, noise=settings.noise, elbo_bits_per_dim=bound.bits_per_dim)
 
 

@@ -16,14 +16,22 @@ class Settings(lvm.experiment.Settings):
     lr: float = 1e-2
     channels: int = 24
     layers: int = 4
+    softmax: bool = False
+    """Above 2 levels, use the paper's softmax and not a logistic mixture."""
     conditional: bool = True
     """Model p(x | label), if the data has labels."""
 
 
 def make_model(
-    shape: Sequence[int], levels: int | None, channels: int = 24, layers: int = 4, classes: int | None = None
+    shape: Sequence[int],
+    levels: int | None,
+    channels: int = 24,
+    layers: int = 4,
+    classes: int | None = None,
+    softmax: bool = False,
 ) -> lvm.GatedPixelCNN:
-    likelihood = lvm.likelihoods.for_levels(levels)
+    softmax = softmax and levels is not None and levels > 2
+    likelihood = lvm.likelihoods.Categorical(levels) if softmax else lvm.likelihoods.for_levels(levels)
     return lvm.GatedPixelCNN(
         shape, likelihood, channels, layers, first_kernel_size=7, dilations=(1, 2, 4, 1), context=classes
     )
@@ -50,6 +58,7 @@ def main(settings: Settings) -> None:
         channels=settings.channels,
         layers=settings.layers,
         classes=experiment.classes if settings.conditional else None,
+        softmax=settings.softmax,
     )
     model.start_at(data.train.mean())
     experiment.fit(lvm.MaximumLikelihood(model))

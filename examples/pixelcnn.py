@@ -17,13 +17,19 @@ class Settings(lvm.experiment.Settings):
     """PixelRNN is several times slower. MADE takes its size from the data, and ignores the next two flags."""
     channels: int = 32
     layers: int = 5
+    softmax: bool = False
+    """Use the paper's softmax above 16 levels too, where a logistic mixture learns much sooner."""
 
 
 def make_model(
-    shape: Sequence[int], levels: int | None, model: str = "pixelcnn", channels: int = 32, layers: int = 5
+    shape: Sequence[int],
+    levels: int | None,
+    model: str = "pixelcnn",
+    channels: int = 32,
+    layers: int = 5,
+    softmax: bool = False,
 ) -> lvm.Autoregressive:
-    # The paper has a softmax at any number of levels. Beyond a few, a mixture learns much sooner.
-    few = levels is not None and 2 < levels <= 16
+    few = levels is not None and levels > 2 and (softmax or levels <= 16)
     likelihood = lvm.likelihoods.Categorical(levels) if few else lvm.likelihoods.for_levels(levels)
     if model == "made":
         return lvm.MADE(shape, likelihood)
@@ -35,7 +41,8 @@ def main(settings: Settings) -> None:
     experiment = lvm.experiment.Experiment("pixelcnn", settings)
     data = experiment.data
     sizes = {"channels": settings.channels, "layers": settings.layers}
-    model = experiment.build(make_model, shape=data.shape, levels=data.levels, model=settings.model, **sizes)
+    kind = {"model": settings.model, "softmax": settings.softmax}
+    model = experiment.build(make_model, shape=data.shape, levels=data.levels, **kind, **sizes)
     model.start_at(data.train.mean())
     experiment.fit(lvm.MaximumLikelihood(model))
 

@@ -18,6 +18,8 @@ class Settings(lvm.experiment.Settings):
     """Two tanh layers of 200 units each way, or a residual convolutional network."""
     components: int = 1
     """Above 1, the prior is a learned mixture of so many Gaussians."""
+    gradient: Literal["pathwise", "stl"] = "pathwise"
+    """With the KL in closed form, or by sticking the landing."""
     conditional: bool = False
     """Model p(x | label)."""
 
@@ -60,7 +62,7 @@ def main(settings: Settings) -> None:
         classes=experiment.classes if settings.conditional else None,
     )
     model.decoder.start_at(data.train.mean())
-    experiment.fit(lvm.ELBO(model))
+    experiment.fit(lvm.ELBO(model, gradient=settings.gradient))
 
     x, context = experiment.examples(model, 8)
     lvm.plot.interpolations(model, x, x.roll(1, 0), experiment.path("interpolations.png"), context=context)

@@ -18,7 +18,7 @@ class Settings(lvm.experiment.Settings):
     """Levels of each pixel. By default the data keeps its own."""
     batch_size: int = 32
     lr: float = 4e-3
-    """Adam's learning rate in each stage, which falls to 0 on a cosine."""
+    """The learning rate in each stage, which falls to 0 on a cosine."""
     codes: int = 64
     channels: int = 48
     """The width of the auto-encoder and of the prior."""
@@ -66,7 +66,7 @@ def main(settings: Settings) -> None:
 
     (usage,) = model.code_usage(experiment.test).values()
     lvm.plot.code_usage(usage, experiment.path("code_usage.png"))
-    print(f"Test codes: {usage.usage:.1%} of {settings.codes} in use, perplexity {usage.perplexity:.1f}")
+    print(f"Codes: {usage.usage:.1%} of {settings.codes} in use, perplexity {usage.perplexity:.1f}")
     experiment.report(model, usage=usage.usage.item(), perplexity=usage.perplexity.item())
 
 

@@ -18,7 +18,7 @@ class Settings(lvm.experiment.Settings):
     """Levels of each pixel. By default the data keeps its own."""
     batch_size: int = 32
     lr: float = 4e-3
-    """Adam's learning rate in each stage, which falls to 0 on a cosine."""
+    """The learning rate in each stage, which falls to 0 on a cosine."""
     codes: int = 64
     channels: int = 48
     """The width of the auto-encoder and of the prior."""
@@ -71,7 +71,7 @@ def main(settings: Settings) -> None:
     lvm.plot.code_usage(usage, experiment.path("code_usage.png"))
     for level in ("top", "bottom"):
         _, perplexity, share = usage[f"codes_{level}"]
-        print(f"Test codes, {level}: {share:.1%} of {settings.codes} in use, perplexity {perplexity:.1f}")
+        print(f"Codes, {level}: {share:.1%} of {settings.codes} in use, perplexity {perplexity:.1f}")
         figures |= {f"usage_{level}": share.item(), f"perplexity_{level}": perplexity.item()}
     experiment.report(model, **figures)
 

@@ -3,27 +3,29 @@
 import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lvm import plot, ranks
 from lvm.batching import Batch, Examples, for_model
-from lvm.data import Data, load
+from lvm.data import Data, Split, load
 from lvm.evaluation import LogLikelihood, independent_pixels, latent_usage, log_likelihood
 from lvm.experiment.settings import Settings
 from lvm.models import VAE, TopDownVAE
 from lvm.protocols import takes_context
 from lvm.runtime import device_of, seeded
-from lvm.training import LatentMonitor, Run, TensorBoard, fit, load_weights, pick_device, read_config, write_json
+from lvm.training import SOAP, LatentMonitor, Run, TensorBoard, fit, load_weights, pick_device, read_config, write_json
+from lvm.training.options import OptimizerLike
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_FOR_FIT = ("epochs", "batch_size", "lr", "average", "seed", "accumulate", "bf16", "compile", "cuda_graphs")
+_FOR_FIT = ("epochs", "batch_size", "lr", "clip", "average", "seed", "accumulate", "bf16", "compile", "cuda_graphs")
 
 
 class Experiment:
@@ -56,7 +58,9 @@ class Experiment:
             ImportError,
         ) as error:  # the cause is in the flags, so a traceback would only hide it
             raise SystemExit(f"error: {error}") from error
-        self.valid, self.test = self.data.valid.subset(settings.valid_size), self.data.test.subset(settings.eval_size)
+        self.held_out: Split = getattr(self.data, settings.split)
+        """The whole split that the report is about: the test data, unless --split says otherwise."""
+        self.valid, self.test = self.data.valid.subset(settings.valid_size), self.held_out.subset(settings.eval_size)
         print(f"{settings.data}: {len(self.data.train):,} training examples shaped {self.data.shape}, {self.form}")
 
     @property
@@ -105,6 +109,7 @@ class Experiment:
             "out": self.path(stage) if stage else flags.out or f"runs/{self.name}-{{id}}",
             "steps": flags.default_steps if flags.epochs is None and flags.steps is None else flags.steps,
             "device": self.device,
+            "optimizer": _optimizer(flags),
             "settings": {"example": self.name, "arguments": self.arguments},
             "notes": {"flags": asdict(flags)},
             "resume_anyway": flags.resume_anyway,
@@ -120,7 +125,7 @@ class Experiment:
 
     def examples(self, model: nn.Module, n: int = 32) -> Batch:
         """Return some test examples on the model's device, with their labels if it is conditional."""
-        split = self.data.test.subset(n)
+        split = self.held_out.subset(n)
         return for_model(model, split.batch(torch.arange(len(split))), device_of(model))
 
     def report(self, model: nn.Module, *, likelihood: bool = True, **extra: Any) -> dict[str, Any]:
@@ -133,7 +138,12 @@ class Experiment:
         """
         flags = self.settings
         result: dict[str, Any] = dict.fromkeys(("nll", "nll_stderr", "bits_per_dim"))
-        result |= {"conditional": takes_context(model), "test_examples": len(self.test), "form": self.form}
+        result |= {
+            "conditional": takes_context(model),
+            "test_examples": len(self.test),
+            "split": flags.split,
+            "form": self.form,
+        }
         result |= {"train_seconds": sum(run.train_seconds for run in self.runs), "steps": self.run.steps}
         self._draw(model, likelihood)
         if likelihood:
@@ -154,9 +164,10 @@ class Experiment:
 
     def _score(self, model: nn.Module) -> dict[str, Any]:
         score = self.log_likelihood(model)
-        print(f"Test, {self.form}: {score}")
-        result = {"nll": score.nll, "nll_stderr": score.stderr, "bits_per_dim": score.bits_per_dim}
-        entries: dict[str, Any] = result | {"method": score.method}
+        print(f"{self.settings.split.capitalize()}, {self.form}: {score}")
+        np.save(self.path("scores.npy"), score.values.numpy())
+        entries: dict[str, Any] = {"nll": score.nll, "nll_stderr": score.stderr, "bits_per_dim": score.bits_per_dim}
+        entries["method"] = score.method
         if self.data.levels is not None and score.bits_per_dim is not None:
             baseline = independent_pixels(self.data.train.subset(10_000), self.test, self.data.levels)
             print(f"Independent pixels: {baseline.nll:.2f} nats, {baseline.bits_per_dim:.4f} bits/dim")
@@ -180,6 +191,12 @@ class Experiment:
     def _rows(self) -> Tensor:
         """Return labels for a row of 8 samples of each class, up to 20 classes."""
         return torch.arange(min(self.classes or 1, 20)).repeat_interleave(8)
+
+
+def _optimizer(flags: Settings) -> OptimizerLike | None:
+    if flags.optimizer == "soap":
+        return partial(SOAP, weight_decay=flags.weight_decay)
+    return partial(torch.optim.AdamW, weight_decay=flags.weight_decay) if flags.weight_decay else None
 
 
 def _joined(part: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal, TypeVar
 
+import torch
+
 from lvm import ranks
 
 
@@ -39,7 +41,13 @@ class Settings:
     batch_size: int = 100
     """Examples in an update, over all processes."""
     lr: float = 2e-3
-    """Adam's learning rate, which falls to 0 on a cosine."""
+    """The learning rate, which falls to 0 on a cosine."""
+    optimizer: Literal["adam", "soap"] = "adam"
+    """SOAP's updates cost more and go much further. It likes a larger batch, and a rate near 0.01."""
+    weight_decay: float = 0.0
+    """Each update shrinks the weights by this times the learning rate."""
+    clip: float | None = None
+    """The largest norm of the gradient."""
     average: float | None = None
     """Validate and keep a moving average of the weights with this decay, such as 0.999."""
     seed: int = 0
@@ -57,10 +65,12 @@ class Settings:
     """Also write the log for TensorBoard, inside the run folder."""
     valid_size: int | None = 1000
     """Validation examples that choose the best weights. None takes all."""
+    split: Literal["test", "valid"] = "test"
+    """What the final report scores. Compare recipes on valid, then rerun the best with test, which only scores."""
     eval_size: int | None = None
-    """Test examples to score, chosen at random but always the same. None takes all."""
+    """Examples to score, chosen at random but always the same. None takes all."""
     eval_samples: int = 1000
-    """Importance samples for each test example, where the model has latents."""
+    """Importance samples for each scored example, where the model has latents."""
     resume_anyway: bool = False
     """Resume from --out even though the data, the model or the settings have changed."""
 
@@ -77,6 +87,7 @@ def launch(main: Callable[[Flags], object], flags: type[Flags]) -> None:
     """Fill a dataclass from the command line, and call ``main`` with it. Under torchrun, one process prints."""
     import tyro
 
+    torch.set_flush_denormal(True)  # the gradients of saturated pixels underflow, which is slow on a CPU
     try:
         with ExitStack() as stack:
             if ranks.local_rank() is not None and int(os.environ["RANK"]) > 0:  # an error still shows, after the block

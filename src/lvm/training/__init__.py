@@ -5,11 +5,13 @@ from lvm.training.files import write_atomically, write_json
 from lvm.training.fitting import fit
 from lvm.training.folder import Run, read_config, read_metrics
 from lvm.training.options import constant, cosine, pick_device
+from lvm.training.soap import SOAP
 from lvm.training.stepper import Stepper
 from lvm.training.tensorboard import TensorBoard
 from lvm.training.weights import load_weights, save_weights
 
 __all__ = [
+    "SOAP",
     "LaggingInference",
     "LatentMonitor",
     "Run",

@@ -1,0 +1,130 @@
+"""The generated part of docs/results.md, from the files in benchmarks/results."""
+
+import json
+import math
+import re
+import statistics
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from recipes import DATA_NAMES, ROWS, Row
+
+import lvm
+
+RESULTS = Path(__file__).resolve().parent / "results"
+PAGE = RESULTS.parents[1] / "docs" / "results.md"
+Record = dict[str, Any]
+
+
+class Figure(NamedTuple):
+    """How an entry of result.json is shown, and which way is better."""
+
+    sign: int
+    scale: int
+    digits: int
+    unit: str
+
+    def show(self, value: float, stderr: float | None) -> str:
+        error = "" if stderr is None else f" ± {self.scale * stderr:.{self.digits}f}"
+        return f"{self.scale * value:.{self.digits}f}{error}{self.unit}"
+
+
+FIGURES = {
+    "nll": Figure(-1, 1, 2, ""),
+    "bits_per_dim": Figure(-1, 1, 3, " bits/dim"),
+    "error": Figure(-1, 1, 4, ""),
+    "beta_vae_metric": Figure(1, 100, 1, "%"),
+}
+
+
+def read(name: str) -> Record | None:
+    """Return a row's result, or None if it has none from its current commands."""
+    path, row = RESULTS / f"{name}.json", ROWS[name]
+    if not path.exists():
+        return None
+    result = json.loads(path.read_bytes())
+    ran = [run["command"] for run in result["runs"] + result["baselines"]]
+    return result if ran == row.commands() + row.commands(baseline=True) else None
+
+
+def estimate(runs: list[Record], figure: str) -> tuple[float, float]:
+    """Return the mean and its standard error: over seeds if there are several, and else over test images."""
+    values, first = [run["result"][figure] for run in runs], runs[0]["result"]
+    if len(values) > 1:
+        return statistics.mean(values), statistics.stdev(values) / len(values) ** 0.5
+    if figure == "bits_per_dim":
+        return values[0], first["nll_stderr"] * values[0] / first["nll"]
+    return values[0], first[f"{figure}_stderr"]
+
+
+def judged(row: Row, result: Record) -> tuple[str, bool]:
+    """Return our figures in words, and whether they meet all of the row's targets."""
+    figure, first = FIGURES[row.figure], result["runs"][0]["result"]
+    value, stderr = estimate(result["runs"], row.figure)
+    text, met = f"**{figure.show(value, stderr)}**", row.target is None or figure.sign * (value - row.target) >= 0
+    if row.baseline:
+        other, other_stderr = estimate(result["baselines"], row.figure)
+        gain, gain_stderr = figure.sign * (value - other), result.get("gain_stderr", math.hypot(stderr, other_stderr))
+        text += f" against {figure.show(other, other_stderr)}: a gain of {figure.show(gain, gain_stderr)}"
+        met &= row.gain is None or gain > row.gain
+    if row.least_kl is not None:
+        text += f", with {sum(first['kl']):.1f} nats in the latents"
+        met &= sum(first["kl"]) >= row.least_kl
+    return text + "".join(f"; {label} {first[key]:.3g}" for key, label in row.also.items()), met
+
+
+def targets(row: Row) -> str:
+    figure = FIGURES[row.figure]
+    wanted = [] if row.target is None else [f"{figure.scale * row.target:g}{figure.unit}"]
+    if row.gain is not None:
+        wanted.append(f"a gain of {row.gain:g}" if row.gain else "a gain")
+    if row.least_kl is not None:
+        wanted.append(f"{row.least_kl:g} nats in the latents")
+    return ", ".join(wanted)
+
+
+def table(header: str, rows: list[list[str]]) -> str:
+    lines = [header.split(" | "), ["---"] * len(rows[0]), *rows]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def sections() -> dict[str, str]:
+    """Return the text of each generated section of the page."""
+    laptop, gpu, recipes = [], [], ""
+    for name, row in ROWS.items():
+        result, link = read(name), f"[{row.title}](#{name})"
+        ours, met = judged(row, result) if result else ("not run", None)
+        if row.gpu:
+            gpu.append([link, DATA_NAMES[row.data], ours, row.paper])
+        else:
+            verdict = {True: ": met", False: ": **missed**", None: ""}[met]
+            laptop.append([link, DATA_NAMES[row.data], ours, row.paper, targets(row) + verdict])
+        commands = "".join(f"python {group[0]}\n" for group in (row.commands(), row.commands(baseline=True)) if group)
+        recipes += f"\n### {name}\n\n{row.differs}\n\n```sh\n{commands}```\n"
+        if result:
+            runs = result["runs"] + result["baselines"]
+            minutes = " + ".join(f"{run['result']['train_seconds'] / 60:.1f}" for run in runs)
+            first, seeds = runs[0]["result"], ", ".join(map(str, row.seeds))
+            method = f", {first['method']}" if row.figure in ("nll", "bits_per_dim") else ""
+            count = first.get("factor_examples", first["test_examples"])
+            hardware = " and ".join(dict.fromkeys(run["hardware"] for run in runs))
+            cells = [seeds, minutes, f"{count:,} test images{method}", hardware]
+            recipes += "\n" + table("Seed | Minutes of training | Scored on | Hardware", [cells])
+    return {
+        "laptop": table("Row | Data | Ours | Paper | Target", laptop),
+        "gpu": table("Row | Data | Ours | Paper", gpu),
+        "recipes": recipes.lstrip(),
+    }
+
+
+def page() -> str:
+    """Return the page with the text between each <!-- NAME --> and its <!-- end --> written anew."""
+    text = sections()
+    between = r"<!-- (?!end)(\w+) -->\n.*?<!-- end -->"
+    return re.sub(
+        between, lambda m: f"<!-- {m[1]} -->\n\n{text[m[1]]}\n<!-- end -->", PAGE.read_text("utf-8"), flags=re.S
+    )
+
+
+def write_page() -> None:
+    lvm.training.write_atomically(PAGE, page())
