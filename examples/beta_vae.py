@@ -108,7 +108,7 @@ def main(settings: Settings) -> None:
     mlp.set_output_bias(F.adaptive_avg_pool2d(bias, mlp.output_shape[1:]))
     experiment.fit(make_objective(model, settings, data.train))
 
-    (usage,) = lvm.latent_usage(model, experiment.valid, samples=2)
+    (usage,) = lvm.evaluation.latent_usage(model, experiment.valid, samples=2)
     busiest = usage.kl_by_dimension.argsort(descending=True)[:10].tolist()  # one in each row, from the top
     lvm.plot.traversals(model, experiment.examples(model, 1)[0], experiment.path("traversals.png"), busiest)
     experiment.report(model, kl_by_dimension=usage.kl_by_dimension, **disentanglement(model, experiment))

@@ -48,7 +48,7 @@ def make_model(
     if noise == "uniform":
         return lvm.Dequantized(density, levels)
     sizes = {"couplings": noise_couplings, "channels": -(-channels // 2), "components": -(-components // 2)}
-    return lvm.Dequantized(density, levels, lvm.FlowNoise(shape, levels, **sizes))
+    return lvm.Dequantized(density, levels, lvm.models.FlowNoise(shape, levels, **sizes))
 
 
 def warm_cosine(progress: float) -> float:

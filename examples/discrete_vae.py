@@ -38,10 +38,10 @@ class Centre(nn.Module):
 
 def make_model(shape: Sequence[int], levels: int | None, layers: Sequence[int] = (200,)) -> lvm.VAE:
     likelihood = lvm.likelihoods.for_levels(levels)
-    encoder = lvm.BernoulliEncoder(nn.Sequential(Centre(shape, levels), lvm.nn.MLP(shape, [], layers[0])))
+    encoder = lvm.discrete.BernoulliEncoder(nn.Sequential(Centre(shape, levels), lvm.nn.MLP(shape, [], layers[0])))
     decoder = lvm.Decoder(lvm.nn.MLP(layers[0], [], likelihood.parameter_shape(shape)), likelihood)
     if len(layers) == 1:
-        return lvm.VAE(encoder, decoder, lvm.BernoulliPrior(layers[0]))
+        return lvm.VAE(encoder, decoder, lvm.discrete.BernoulliPrior(layers[0]))
     return lvm.StackedVAE(encoder, decoder, make_model(layers[:1], 2, layers[1:]))  # a belief net over the first layer
 
 
@@ -51,14 +51,16 @@ def make_objective(model: lvm.VAE, shape: Sequence[int], settings: Settings) -> 
             return lvm.ELBO(model, gradient="score")
         case "nvil":
             baseline = lvm.nn.MLP(shape, [100], 1, activation=nn.Tanh)
-            return lvm.NVIL(model, nn.Sequential(model.encoder.net[0], baseline))
+            return lvm.objectives.NVIL(model, nn.Sequential(model.encoder.net[0], baseline))
         case "vimco":
             return lvm.VIMCO(model, settings.samples)
         case "wake-sleep":
-            return lvm.WakeSleep(model)
+            return lvm.objectives.WakeSleep(model)
         case "reweighted":
-            return lvm.ReweightedWakeSleep(model, settings.samples)
-    return lvm.GumbelSoftmax(model, settings.temperature, straight_through=settings.estimator == "straight-through")
+            return lvm.objectives.ReweightedWakeSleep(model, settings.samples)
+    return lvm.objectives.GumbelSoftmax(
+        model, settings.temperature, straight_through=settings.estimator == "straight-through"
+    )
 
 
 def main(settings: Settings) -> None:

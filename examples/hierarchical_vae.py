@@ -12,6 +12,7 @@ class Settings(lvm.experiment.Settings):
 
     batch_size: int = 32
     lr: float = 3e-3
+    clip: float | None = 200.0
     valid_size: int | None = 300
     eval_size: int | None = 500
     eval_samples: int = 100
@@ -25,7 +26,7 @@ class Settings(lvm.experiment.Settings):
 def make_model(
     shape: Sequence[int], levels: int | None, layers: Sequence[int] = (0, 1, 1, 1), channels: int = 32
 ) -> lvm.TopDownVAE:
-    return lvm.conv_hierarchy(shape, lvm.likelihoods.for_levels(levels), layers, channels=channels)
+    return lvm.models.conv_hierarchy(shape, lvm.likelihoods.for_levels(levels), layers, channels=channels)
 
 
 def main(settings: Settings) -> None:
@@ -37,7 +38,7 @@ def main(settings: Settings) -> None:
         objective = lvm.IWAE(model, settings.samples)
     else:  # a few free nats keep each layer in use while the others learn
         objective = lvm.ELBO(model, beta=lvm.objectives.FreeBits(2.0))
-    experiment.fit(objective, clip=200.0)
+    experiment.fit(objective)
     experiment.report(model)  # curves.png has the KL of each layer, from kl_1 nearest to the pixels
 
 

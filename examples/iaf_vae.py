@@ -15,16 +15,29 @@ class Settings(lvm.experiment.Settings):
     eval_samples: int = 100
     latents: int = 32
     channels: int = 16
+    stages: int = 2
+    """How often the networks halve the image, and double their channels."""
+    flow_width: int = 128
     flow_steps: int = 2
     """Autoregressive steps in the posterior. With 0 it is a diagonal Gaussian, to compare with."""
 
 
 def make_model(
-    shape: Sequence[int], levels: int | None, latents: int = 32, channels: int = 16, flow_steps: int = 2
+    shape: Sequence[int],
+    levels: int | None,
+    latents: int = 32,
+    channels: int = 16,
+    stages: int = 2,
+    flow_width: int = 128,
+    flow_steps: int = 2,
 ) -> lvm.VAE:
-    likelihood, widths, features = lvm.likelihoods.for_levels(levels), (channels, 2 * channels), 64
+    likelihood, widths, features = (
+        lvm.likelihoods.for_levels(levels),
+        [channels * 2**stage for stage in range(stages)],
+        64,
+    )
     if flow_steps:  # the network's further outputs tell the flow about x
-        flow = lvm.flows.autoregressive(latents, flow_steps, context=features)
+        flow = lvm.flows.autoregressive(latents, flow_steps, [flow_width], context=features)
         encoder = lvm.FlowEncoder(lvm.nn.ConvEncoder(shape, 2 * latents + features, widths), latents, flow, levels)
     else:
         encoder = lvm.GaussianEncoder(lvm.nn.ConvEncoder(shape, 2 * latents, widths), levels)
@@ -34,7 +47,8 @@ def make_model(
 
 def main(settings: Settings) -> None:
     experiment = lvm.experiment.Experiment("iaf_vae", settings)
-    data, sizes = experiment.data, {name: getattr(settings, name) for name in ("latents", "channels", "flow_steps")}
+    data = experiment.data
+    sizes = {name: getattr(settings, name) for name in ("latents", "channels", "stages", "flow_width", "flow_steps")}
     model = experiment.build(make_model, shape=data.shape, levels=data.levels, **sizes)
     model.decoder.start_at(data.train.mean())
     experiment.fit(lvm.ELBO(model))

@@ -19,7 +19,7 @@ class Settings(lvm.experiment.Settings):
     samples: int = 5
     """Importance samples for each training example: the paper's k."""
     gradient: Literal["dreg", "pathwise"] = "dreg"
-    """Doubly reparameterised, or the paper's."""
+    """Doubly reparameterized, or the paper's."""
 
 
 def make_model(shape: Sequence[int], levels: int | None, layers: int = 1) -> lvm.VAE:

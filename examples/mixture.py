@@ -1,4 +1,4 @@
-"""Fit a 2-D mixture of Gaussians by exact, sampled, per-example and amortised inference of each point's component.
+"""Fit a 2-D mixture of Gaussians by exact, sampled, per-example and amortized inference of each point's component.
 
 Every fit is scored by enumeration. Sampling from the prior fails as components grow, since ever fewer draws hit the one
 component that explains a point.
@@ -25,9 +25,9 @@ def sunflower(n: int) -> Tensor:
 def make_model(centres: Tensor, scale: float | str) -> lvm.VAE:
     decoder = lvm.Decoder(nn.Linear(len(centres), 2, bias=False), lvm.likelihoods.Gaussian(scale))
     decoder.net.weight.data.copy_(centres.T)  # the latent is one-hot, so it picks a column
-    encoder = lvm.CategoricalEncoder(nn.Linear(2, len(centres)))
+    encoder = lvm.discrete.CategoricalEncoder(nn.Linear(2, len(centres)))
     encoder.net.weight.data.zero_()  # it starts with no opinion
-    return lvm.VAE(encoder, decoder, lvm.CategoricalPrior(len(centres)))
+    return lvm.VAE(encoder, decoder, lvm.discrete.CategoricalPrior(len(centres)))
 
 
 def enumeration(model: lvm.VAE, x: Tensor) -> Tensor:
@@ -49,7 +49,9 @@ METHODS: dict[str, Callable[[lvm.VAE, Tensor], Bound]] = {
     "enumeration": lambda model, x: lambda: enumeration(model, x),
     "prior sampling": lambda model, x: lambda: prior_sampling(model, x),
     "per-example inference": per_example,
-    "amortised importance sampling": lambda model, x: lambda: -lvm.ReweightedWakeSleep(model, SAMPLES)(x).loss,
+    "amortized importance sampling": lambda model, x: (
+        lambda: -lvm.objectives.ReweightedWakeSleep(model, SAMPLES)(x).loss
+    ),
 }
 
 
@@ -73,7 +75,7 @@ def compare_proposals(components: int) -> dict[str, dict[str, float]]:
     centres = sunflower(components)
     model = make_model(centres, SCALE)
     x, found = model.sample(200), {}
-    exact = lvm.enumerated_log_likelihood(model, x).mean
+    exact = lvm.evaluation.enumerated_log_likelihood(model, x).mean
     nearby = lambda x: torch.distributions.OneHotCategorical(logits=-5 * torch.cdist(x, centres) ** 2)  # noqa: E731
     for name, proposal in (("the prior", "prior"), ("nearby components", nearby)):
         score = lvm.log_likelihood(model, x, 50, proposal=proposal)
@@ -89,12 +91,12 @@ def main(settings: lvm.experiment.ToySettings) -> None:
     truth = make_model(sunflower(COMPONENTS), SCALE)
     data, test = [truth.sample(192) for _ in range(18)], truth.sample(1000)
     start = 0.9 * sunflower(COMPONENTS) + 0.1 * torch.randn(COMPONENTS, 2)  # near enough to avoid local optima
-    nll = {"truth": lvm.enumerated_log_likelihood(truth, test).nll}
+    nll = {"truth": lvm.evaluation.enumerated_log_likelihood(truth, test).nll}
     page, panels = lvm.plot.figure(6)
     for (name, method), panel in zip(METHODS.items(), panels[:2] + panels[3:5], strict=True):
         model = make_model(start, "shared")
         train(model, method, data)
-        nll[name] = lvm.enumerated_log_likelihood(model, test).nll
+        nll[name] = lvm.evaluation.enumerated_log_likelihood(model, test).nll
         print(f"{name:>29}: test NLL {nll[name]:.3f}, against the true model's {nll['truth']:.3f}")
         panel.scatter(*test.T, s=3, color="0.7")
         panel.scatter(*model.sample(1000).T, s=3)

@@ -37,7 +37,7 @@ def make_model(
 
     if latents == "deterministic":
         rescale = lvm.nn.Rescale(levels) if levels else nn.Identity()
-        return lvm.AutoEncoder(nn.Sequential(rescale, ConvEncoder(shape, 10, widths)), decoder([10]))
+        return lvm.models.AutoEncoder(nn.Sequential(rescale, ConvEncoder(shape, 10, widths)), decoder([10]))
     if latents == "one-level":
         encoder = lvm.GaussianEncoder(ConvEncoder(shape, 2 * 16, widths), levels)
         return lvm.VAE(encoder, decoder([16]), lvm.StandardNormal(16))

@@ -1,6 +1,6 @@
 """PixelCNN++ (Salimans et al., 2017): a causal U-Net under a mixture of discretized logistics.
 
-Grey data is binarised by default, where the mixture is a Bernoulli. Pass --levels 256 for the paper's likelihood.
+Grey data is binarized by default, where the mixture is a Bernoulli. Pass --levels 256 for the paper's likelihood.
 """
 
 from collections.abc import Sequence

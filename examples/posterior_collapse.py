@@ -37,9 +37,9 @@ def make_model(shape: Sequence[int], levels: int | None, remedy: str = "none") -
         input_dropout=0.5 if remedy == "dropout" else 0.0,
     )
     if remedy == "constant-rate":
-        encoder = lvm.VonMisesFisherEncoder(MLP(shape, [64], LATENTS), LATENTS, kappa=20.0, levels=levels)
-        return lvm.VAE(encoder, decoder, lvm.SphericalPrior(LATENTS))
-    prior = lvm.CorrelatedPrior(LATENTS, 0.95) if remedy == "delta" else lvm.StandardNormal(LATENTS)
+        encoder = lvm.encoders.VonMisesFisherEncoder(MLP(shape, [64], LATENTS), LATENTS, kappa=20.0, levels=levels)
+        return lvm.VAE(encoder, decoder, lvm.priors.SphericalPrior(LATENTS))
+    prior = lvm.priors.CorrelatedPrior(LATENTS, 0.95) if remedy == "delta" else lvm.StandardNormal(LATENTS)
     return lvm.VAE(lvm.GaussianEncoder(MLP(shape, [64], 2 * LATENTS), levels), decoder, prior)
 
 

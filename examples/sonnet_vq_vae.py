@@ -61,7 +61,7 @@ def make_model(shape: Sequence[int], levels: int, variance: float) -> lvm.VQVAE:
         Fitted(top, top / 2, shape[1:]),
     )
     for layer in [*encoder.modules(), *decoder.modules()]:
-        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):  # Sonnet's initialisation
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):  # Sonnet's initialization
             std = (layer.in_channels * math.prod(layer.kernel_size)) ** -0.5
             nn.init.trunc_normal_(layer.weight, std=std, a=-2 * std, b=2 * std)
             nn.init.zeros_(layer.bias)

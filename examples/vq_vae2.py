@@ -42,7 +42,7 @@ def make_model(
     above = (16, *model.bottom_shape[1:])  # the map of features that the top codes and the label become
     top = lvm.PixelSNAIL(model.top_shape, over_codes, channels, layers=1, embed=True, context=classes)
     bottom = lvm.GatedPixelCNN(model.bottom_shape, over_codes, channels, layers, embed=True, context=above)
-    model.prior = lvm.TwoLevelPrior(model, top, bottom, features=above[0], context=classes)
+    model.prior = lvm.models.TwoLevelPrior(model, top, bottom, features=above[0], context=classes)
     return model
 
 

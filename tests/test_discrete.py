@@ -31,8 +31,8 @@ def test_divergences_equal_scipys_and_stay_finite_at_large_logits(float64):
 
 @pytest.mark.parametrize(("family", "shape"), [("Bernoulli", (2, 3)), ("Categorical", (2,))])
 def test_the_parts_offer_their_divergence_by_variable(family, shape):
-    posterior = getattr(lvm, f"{family}Encoder")(lvm.nn.MLP(3, [], (2, 3)))(torch.randn(4, 3))
-    prior = getattr(lvm, f"{family}Prior")((2, 3))()
+    posterior = getattr(lvm.discrete, f"{family}Encoder")(lvm.nn.MLP(3, [], (2, 3)))(torch.randn(4, 3))
+    prior = getattr(lvm.discrete, f"{family}Prior")((2, 3))()
     kl = closed_form_kl(posterior, prior, 5, 4)
     assert kl.shape == (5, 4, *shape)
     torch.testing.assert_close(kl[0].flatten(1).sum(1), prior.entropy() - posterior.entropy())  # the prior is uniform
@@ -43,8 +43,8 @@ def test_the_parts_offer_their_divergence_by_variable(family, shape):
     ("family", "each"), [("Bernoulli", lambda shape: 2), ("Categorical", lambda shape: shape[-1] ** (1 / shape[-1]))]
 )
 def test_parts_take_any_shape_and_score_whole_examples(family, each, shape):
-    encoder = getattr(lvm, f"{family}Encoder")(lvm.nn.MLP(3, [], shape), levels=256)
-    prior = getattr(lvm, f"{family}Prior")(shape, learned=False)
+    encoder = getattr(lvm.discrete, f"{family}Encoder")(lvm.nn.MLP(3, [], shape), levels=256)
+    prior = getattr(lvm.discrete, f"{family}Prior")(shape, learned=False)
     posterior = encoder(torch.tensor([[0, 128, 255]], dtype=torch.uint8))
     z = posterior.sample((5,))
     assert z.shape == (5, 1, *shape) and z.dtype == torch.float32 and posterior.log_prob(z).shape == (5, 1)
@@ -62,6 +62,6 @@ def test_logits_that_are_not_finite_give_a_loss_that_fit_can_skip():
 def test_a_discrete_posterior_with_a_continuous_prior_is_refused():
     model = MODELS["categorical"]()
     model.prior = lvm.StandardNormal((2, 3))
-    for score in (lvm.VIMCO(model, 2), lvm.GumbelSoftmax(model), lambda x: lvm.log_likelihood(model, x, 2)):
+    for score in (lvm.VIMCO(model, 2), lvm.objectives.GumbelSoftmax(model), lambda x: lvm.log_likelihood(model, x, 2)):
         with pytest.raises(ValueError, match="bounds nothing"):
             score(torch.ones(2, 3))

@@ -14,6 +14,7 @@ import lvm
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 ON_IMAGES = sorted(path.stem for path in EXAMPLES.glob("*.py") if "experiment.Experiment(" in path.read_text("utf-8"))
+ON_IMAGES.remove("sonnet_vq_vae")  # which claims no likelihood, and has a test of its own
 FILES = {"config.json", "metrics.jsonl", "model.safetensors", "samples.png", "curves.png", "result.json"}
 
 
@@ -41,7 +42,9 @@ def run(name, monkeypatch, *flags):
     [
         *((name, (7, 5, 3) if number % 2 else (7, 5), "") for number, name in enumerate(ON_IMAGES)),
         ("vae", (7, 5, 3), "--network conv --conditional --components 2 --levels 4"),
-        ("vae", (7,), ""),
+        ("vae", (7,), "--optimizer soap --weight-decay 0.1 --gradient stl"),
+        ("vamp_prior", (7,), "--weight-decay 0.1"),
+        ("gated_pixelcnn", (7, 5, 3), "--softmax"),
         ("iwae", (7, 5), "--layers 2"),
         ("pixel_vae", (7, 5), "--latents two-level"),
     ],
@@ -62,6 +65,7 @@ def test_an_example_writes_its_folder_and_is_rebuilt_from_it(name, shape, flags,
         data = data.binarize() if recorded["binarization"] else data.quantize(recorded["levels"])
     again = lvm.log_likelihood(model, data.test.subset(4), samples=2)
     assert (result["nll"], result["conditional"]) == (pytest.approx(again.nll), again.conditional)
+    np.testing.assert_allclose(np.load(out / "scores.npy"), again.values, rtol=1e-6)
     bits = None if data.levels is None else pytest.approx(again.nll / math.prod(data.shape) / math.log(2))
     assert result["bits_per_dim"] == bits
 
@@ -73,12 +77,38 @@ def test_the_auto_encoder_reports_no_likelihood(tmp_path, monkeypatch):
     assert (out / "reconstructions.png").exists() and not (out / "samples.png").exists()
 
 
+def test_the_sonnet_example_reports_the_squared_error_over_the_variance(tmp_path, monkeypatch):
+    path, out = save_data(tmp_path, (7, 5, 3)), tmp_path / "run"
+    module = run("sonnet_vq_vae", monkeypatch, "--data", path, "--out", out, "--lr", 0, "--batch-size", 45)
+    model, result = lvm.experiment.restore(module.make_model, out), json.loads((out / "result.json").read_text())
+    data = lvm.data.load(path)
+
+    def error(x):
+        return ((model.reconstruct(x) - x).square().mean() / data.train.images.float().var()).item()
+
+    assert result["nll"] is None and result["error"] == pytest.approx(error(data.test.subset(4).images), rel=1e-4)
+    assert result["train_error"] == pytest.approx(error(data.train.images), rel=0.01)  # only the codebook has moved
+
+
+def test_a_report_on_the_validation_data_does_not_depend_on_the_test_data(tmp_path, monkeypatch):
+    monkeypatch.setattr(lvm.plot, "curves", lambda history, path: None)
+    path, out = save_data(tmp_path, (7, 5)), tmp_path / "run"
+    flags, arrays, reports = ["--data", path, "--out", out], dict(np.load(path)), {}
+    for test in (arrays["x_test"], 255 - arrays["x_test"]):
+        np.savez(path, **arrays | {"x_test": test})
+        for split in ("valid", "test"):
+            run("vae", monkeypatch, *flags, "--split", split)
+            result = json.loads((out / "result.json").read_text())
+            reports.setdefault(result["split"], set()).add((result["nll"], (out / "reconstructions.png").read_bytes()))
+    assert (len(reports["valid"]), len(reports["test"])) == (1, 2)
+
+
 def test_the_default_folder_follows_the_identity(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(lvm.plot, "curves", lambda history, path: None)
     data = ["--data", save_data(tmp_path, (7, 5))]
     for flags, folders, said in [
-        ([], 1, "dynamically binarised"),
+        ([], 1, "dynamically binarized"),
         (["--eval-samples", 3], 1, "Nothing left to train"),
         (["--steps", 3], 1, "Resuming"),
         (["--latents", 3], 2, "Pictures"),

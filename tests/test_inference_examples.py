@@ -28,9 +28,9 @@ def test_prior_sampling_falls_behind_as_components_grow():
 def test_each_way_of_fitting_the_mixture_raises_its_likelihood(name):
     centres = mixture.sunflower(mixture.COMPONENTS)
     x, model = mixture.make_model(centres, mixture.SCALE).sample(64), mixture.make_model(centres + 1, "shared")
-    before = lvm.enumerated_log_likelihood(model, x).mean
+    before = lvm.evaluation.enumerated_log_likelihood(model, x).mean
     mixture.train(model, mixture.METHODS[name], [x])
-    assert lvm.enumerated_log_likelihood(model, x).mean > before + 0.05
+    assert lvm.evaluation.enumerated_log_likelihood(model, x).mean > before + 0.05
 
 
 @pytest.mark.parametrize("estimator", ["nvil", "vimco", "wake-sleep", "reweighted", "gumbel", "straight-through"])
@@ -38,4 +38,6 @@ def test_each_estimator_teaches_a_deep_belief_net_two_patterns(estimator):
     x, model = torch.arange(32)[:, None].expand(32, 8) % 2, discrete_vae.make_model((8,), 2, (3, 2))
     objective = discrete_vae.make_objective(model, (8,), discrete_vae.Settings(estimator=estimator))
     lvm.fit(objective, x, epochs=60, lr=0.2, schedule=None, progress=False)
-    assert lvm.enumerated_log_likelihood(model, x[:2]).nll < 1.2  # the data has ln 2, and independent pixels 5.5
+    assert (
+        lvm.evaluation.enumerated_log_likelihood(model, x[:2]).nll < 1.2
+    )  # the data has ln 2, and independent pixels 5.5

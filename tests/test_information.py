@@ -121,4 +121,4 @@ def test_what_only_the_label_puts_in_the_latents_counts_as_collapse():
     model, data = lvm.VAE(OfLabel(), channel(0.5), OfLabel()), (torch.randn(200, 2), torch.arange(200) % 4)
     found = mutual_information(model, data, examples=200)
     assert (found.generative_lower, found.encoder_lower, found.encoder_upper) == pytest.approx((0, 0, 0), abs=1e-5)
-    assert lvm.latent_usage(model, data)[0].active_units == 0
+    assert lvm.evaluation.latent_usage(model, data)[0].active_units == 0

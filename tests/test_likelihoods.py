@@ -122,7 +122,7 @@ def test_extreme_outputs_give_a_finite_loss_and_gradients(make, raw):
 
 
 @pytest.mark.parametrize(
-    ("value", "fix"), [(0.5, "lvm.binarize"), (255, "data.binarize"), (-1, "normalisation"), (math.nan, "not finite")]
+    ("value", "fix"), [(0.5, "lvm.binarize"), (255, "data.binarize"), (-1, "normalization"), (math.nan, "not finite")]
 )
 def test_bernoulli_refuses_other_values(value, fix):
     with pytest.raises(ValueError, match=fix):

@@ -33,7 +33,11 @@ def test_a_vamp_prior_is_the_mean_of_the_posteriors_at_its_pseudo_inputs():
 
 def test_the_correlated_prior_and_its_kl_equal_the_full_gaussian(float64):
     covariance = linalg.block_diag(*[0.8 ** linalg.toeplitz(np.arange(6))] * 2)
-    prior, loc, scale = lvm.CorrelatedPrior((2, 2, 3), 0.8)(), torch.randn(1, 2, 2, 3), torch.rand(1, 2, 2, 3) + 0.2
+    prior, loc, scale = (
+        lvm.priors.CorrelatedPrior((2, 2, 3), 0.8)(),
+        torch.randn(1, 2, 2, 3),
+        torch.rand(1, 2, 2, 3) + 0.2,
+    )
     full = stats.multivariate_normal(np.zeros(12), covariance)
     assert prior.log_prob(loc).item() == pytest.approx(full.logpdf(loc.flatten()))
     assert prior.sample((40_000,)).flatten(1).T.cov().numpy() == pytest.approx(covariance, abs=0.03)
@@ -44,7 +48,7 @@ def test_the_correlated_prior_and_its_kl_equal_the_full_gaussian(float64):
 
 @pytest.mark.parametrize(("shape", "correlation"), [((32,), 0.95), ((2,), -0.5), ((3, 2, 2), 0.7)])
 def test_the_minimum_rate_is_the_least_kl_of_any_diagonal_posterior(shape, correlation, float64):
-    prior = lvm.CorrelatedPrior(shape, correlation)
+    prior = lvm.priors.CorrelatedPrior(shape, correlation)
 
     def kl(values):
         values = torch.tensor(values, requires_grad=True)
@@ -60,7 +64,7 @@ def test_the_minimum_rate_is_the_least_kl_of_any_diagonal_posterior(shape, corre
 @given(st.sampled_from([2, 3, 8, 64]), st.floats(-1, 3.5))
 def test_the_von_mises_fisher_density_and_rate_equal_scipy(latents, exponent):
     kappa, x = 10**exponent, torch.randn(1, latents, dtype=torch.float64)
-    encoder = lvm.VonMisesFisherEncoder(nn.Identity(), latents, kappa).double()
+    encoder = lvm.encoders.VonMisesFisherEncoder(nn.Identity(), latents, kappa).double()
     truth, z = stats.vonmises_fisher((x[0] / x.norm()).numpy(), kappa), encoder(x).sample((3,))
     assert encoder(x).log_prob(z)[:, 0].numpy() == pytest.approx(truth.logpdf(z[:, 0].numpy()), abs=1e-5)
     log_area = math.log(2) + latents / 2 * math.log(math.pi) - special.gammaln(latents / 2)
@@ -69,12 +73,12 @@ def test_the_von_mises_fisher_density_and_rate_equal_scipy(latents, exponent):
 
 @pytest.mark.parametrize(("latents", "kappa"), [(2, 0.5), (3, 10.0), (16, 300.0)])
 def test_von_mises_fisher_draws_follow_scipys_and_the_kl_is_the_constant_rate(latents, kappa):
-    encoder, x = lvm.VonMisesFisherEncoder(nn.Linear(2, latents), latents, kappa), torch.tensor([[1.0, 0.0]])
+    encoder, x = lvm.encoders.VonMisesFisherEncoder(nn.Linear(2, latents), latents, kappa), torch.tensor([[1.0, 0.0]])
     direction = encoder(x).direction[0].detach().double()
     theirs = stats.vonmises_fisher((direction / direction.norm()).numpy(), kappa).rvs(5000, random_state=0)
     ours = encoder(x).sample((5000,))[:, 0].numpy()
     for axis in (direction.numpy(), np.eye(latents)[0]):
         assert stats.ks_2samp(ours @ axis, theirs @ axis).pvalue > 1e-3
-    model = vae(encoder, lvm.SphericalPrior(latents), latents)
+    model = vae(encoder, lvm.priors.SphericalPrior(latents), latents)
     assert lvm.ELBO(model)(x).metrics["kl"].item() == pytest.approx(encoder.rate)
     assert lvm.ELBO(model, 20_000, gradient="stl")(x).metrics["kl"].item() == pytest.approx(encoder.rate, abs=0.1)

@@ -1,17 +1,24 @@
-"""Latent-variable and autoregressive generative models, with parts that you can swap."""
+"""Latent-variable and autoregressive generative models, with parts that you can swap.
+
+The top level has the models, the usual parts and objectives, `fit` and the likelihood. The rest is in the modules.
+"""
 
 from lvm import (
     data,
-    distributions,
+    discrete,
+    encoders,
     evaluation,
     experiment,
     flows,
     functional,
     information,
     likelihoods,
+    models,
     nn,
     objectives,
     plot,
+    precision,
+    priors,
     quantizers,
     ranks,
     testing,
@@ -20,113 +27,62 @@ from lvm import (
 from lvm.autoregressive import MADE, Autoregressive, GatedPixelCNN, PixelCNN, PixelCNNPP, PixelRNN, PixelSNAIL
 from lvm.data import binarize, to_levels
 from lvm.decoders import Decoder
-from lvm.discrete import BernoulliEncoder, BernoulliPrior, CategoricalEncoder, CategoricalPrior
-from lvm.encoders import FlowEncoder, GaussianEncoder, VonMisesFisherEncoder
-from lvm.evaluation import (
-    amortisation_gap,
-    annealed_log_likelihood,
-    bidirectional_monte_carlo,
-    enumerated_log_likelihood,
-    latent_usage,
-    log_likelihood,
-)
-from lvm.models import (
-    VAE,
-    VQVAE,
-    VQVAE2,
-    AutoEncoder,
-    Dequantized,
-    FlowNoise,
-    FlowPP,
-    StackedVAE,
-    TopDownLayer,
-    TopDownVAE,
-    TwoLevelPrior,
-    conv_hierarchy,
-)
-from lvm.objectives import (
-    ELBO,
-    IWAE,
-    NVIL,
-    VIMCO,
-    GumbelSoftmax,
-    MaximumLikelihood,
-    ReweightedWakeSleep,
-    VQLoss,
-    WakeSleep,
-)
-from lvm.precision import mixed_precision
-from lvm.priors import CorrelatedPrior, FlowPrior, MixturePrior, SphericalPrior, StandardNormal, VampPrior
-from lvm.quantizers import Quantized, VectorQuantizer, code_usage
+from lvm.encoders import FlowEncoder, GaussianEncoder
+from lvm.evaluation import annealed_log_likelihood, log_likelihood
+from lvm.models import VAE, VQVAE, VQVAE2, Dequantized, FlowPP, StackedVAE, TopDownVAE
+from lvm.objectives import ELBO, IWAE, VIMCO, MaximumLikelihood, VQLoss
+from lvm.priors import FlowPrior, MixturePrior, StandardNormal, VampPrior
+from lvm.quantizers import VectorQuantizer
 from lvm.training import fit, load_weights, save_weights
 
 __all__ = [
     "ELBO",
     "IWAE",
     "MADE",
-    "NVIL",
     "VAE",
     "VIMCO",
     "VQVAE",
     "VQVAE2",
-    "AutoEncoder",
     "Autoregressive",
-    "BernoulliEncoder",
-    "BernoulliPrior",
-    "CategoricalEncoder",
-    "CategoricalPrior",
-    "CorrelatedPrior",
     "Decoder",
     "Dequantized",
     "FlowEncoder",
-    "FlowNoise",
     "FlowPP",
     "FlowPrior",
     "GatedPixelCNN",
     "GaussianEncoder",
-    "GumbelSoftmax",
     "MaximumLikelihood",
     "MixturePrior",
     "PixelCNN",
     "PixelCNNPP",
     "PixelRNN",
     "PixelSNAIL",
-    "Quantized",
-    "ReweightedWakeSleep",
-    "SphericalPrior",
     "StackedVAE",
     "StandardNormal",
-    "TopDownLayer",
     "TopDownVAE",
-    "TwoLevelPrior",
     "VQLoss",
     "VampPrior",
     "VectorQuantizer",
-    "VonMisesFisherEncoder",
-    "WakeSleep",
-    "amortisation_gap",
     "annealed_log_likelihood",
-    "bidirectional_monte_carlo",
     "binarize",
-    "code_usage",
-    "conv_hierarchy",
     "data",
-    "distributions",
-    "enumerated_log_likelihood",
+    "discrete",
+    "encoders",
     "evaluation",
     "experiment",
     "fit",
     "flows",
     "functional",
     "information",
-    "latent_usage",
     "likelihoods",
     "load_weights",
     "log_likelihood",
-    "mixed_precision",
+    "models",
     "nn",
     "objectives",
     "plot",
+    "precision",
+    "priors",
     "quantizers",
     "ranks",
     "save_weights",

@@ -1,4 +1,4 @@
-"""Progress bars that show on a terminal and in a notebook, and stay out of log files."""
+"""Progress bars for a terminal or a notebook, which do not flood a log file."""
 
 import sys
 from typing import Any
@@ -16,3 +16,8 @@ def is_watched() -> bool:
 def progress_bar(shown: bool = True, **options: Any) -> tqdm:
     """Return a text bar, which needs no notebook widgets. Of several processes, only the first draws it."""
     return tqdm(disable=not (shown and is_watched() and ranks.index() == 0), **options)
+
+
+def loading_bar(label: str, total: int) -> tqdm:
+    """Return a bar that shows if the work takes over two seconds. A log file gets a line a minute."""
+    return tqdm(desc=label, total=total, unit="", unit_scale=True, delay=2, mininterval=0.1 if is_watched() else 60)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical, Distribution, Independent, OneHotCategorical
 from torch.nn import functional as F
 
+from lvm.distributions import factors_of
 from lvm.distributions.pixels import draw_index
 from lvm.encoders import Encoder
 from lvm.nn.inputs import Shape, as_shape
@@ -56,7 +57,7 @@ def binary_kl(q: Any, p: Any) -> Tensor:
 
 
 def one_hot_kl(q: Any, p: Any) -> Tensor:
-    """Return KL(q ‖ p) for each variable, from the normalised logits alone."""
+    """Return KL(q ‖ p) for each variable, from the normalized logits alone."""
     return (q.logits.exp() * torch.where(q.logits.isneginf(), 0.0, q.logits - p.logits)).sum(-1)
 
 
@@ -64,13 +65,8 @@ def joined(factors: Distribution, batch_axes: int) -> Distribution:
     """Return the product of factors over all but their first ``batch_axes`` axes. It keeps their ``kl_from``."""
     product: Any = Independent(factors, len(factors.batch_shape) - batch_axes, validate_args=False)
     if hasattr(factors, "kl_from"):
-        product.kl_from = factors.kl_from  # a subclass of Independent would not be taken to factorise
+        product.kl_from = factors.kl_from  # a subclass of Independent would not be taken to factorize
     return product
-
-
-def factors_of(distribution: Distribution) -> Distribution:
-    """Undo `joined`."""
-    return factors_of(distribution.base_dist) if type(distribution) is Independent else distribution
 
 
 class _LogitEncoder(Encoder):
@@ -88,7 +84,7 @@ class BernoulliEncoder(_LogitEncoder):
         net: returns one logit for each latent.
         levels: as for `GaussianEncoder`.
 
-    Example:
+    Examples:
         >>> BernoulliEncoder(nn.Linear(5, 3))(torch.zeros(4, 5)).sample().shape
         torch.Size([4, 3])
     """
@@ -104,7 +100,7 @@ class CategoricalEncoder(_LogitEncoder):
         net: returns logits shaped like the latents, with the classes on the last axis.
         levels: as for `GaussianEncoder`.
 
-    Example:
+    Examples:
         >>> from lvm.nn import MLP
         >>> CategoricalEncoder(MLP(5, [], (2, 10)))(torch.zeros(1, 5)).sample().sum(-1)  # 2 variables of 10 classes
         tensor([[1., 1.]])

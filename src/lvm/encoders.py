@@ -45,7 +45,7 @@ class GaussianEncoder(Encoder):
         net: returns twice the latents on axis 1: the means, then raw scales, whose softplus is the standard deviation.
         levels: if given, pixels with so many levels are mapped onto −1..1 first. Give it for all but binary data.
 
-    Example:
+    Examples:
         >>> GaussianEncoder(nn.Linear(5, 2 * 3))(torch.zeros(4, 5)).sample().shape
         torch.Size([4, 3])
     """
@@ -70,7 +70,7 @@ class FlowEncoder(Encoder):
         flow: built with a ``context`` as long as those further outputs, flattened.
         levels: as for `GaussianEncoder`.
 
-    Example:
+    Examples:
         >>> import lvm
         >>> encoder = FlowEncoder(nn.Linear(5, 2 * 3 + 8), 3, lvm.flows.autoregressive(3, context=8))
         >>> encoder(torch.zeros(4, 5)).sample().shape

@@ -10,7 +10,7 @@ from torch import Tensor
 def sum_trailing(tensor: Tensor, keep: int = 1) -> Tensor:
     """Sum all but the first ``keep`` axes.
 
-    Example:
+    Examples:
         >>> sum_trailing(torch.ones(2, 3, 4))
         tensor([12., 12.])
     """
@@ -32,7 +32,7 @@ def gaussian_kl(
 ) -> Tensor:
     """Return KL(N(loc, scale²) ‖ N(prior_loc, prior_scale²)) for each element. Scales are standard deviations.
 
-    Example:
+    Examples:
         >>> gaussian_kl(torch.ones(20), torch.ones(20)).sum()
         tensor(10.)
     """
@@ -48,16 +48,11 @@ def importance_bound(log_weights: Tensor) -> Tensor:
     Args:
         log_weights: log p(x, z_k) − log q(z_k | x) for K samples, shaped (K, batch).
 
-    Example:
+    Examples:
         >>> importance_bound(torch.tensor([[2.0], [6.0]]).log()).exp()
         tensor([4.])
     """
     return log_weights.logsumexp(0) - math.log(len(log_weights))
-
-
-def effective_sample_size(log_weights: Tensor) -> Tensor:
-    """Return (Σ w)² / Σ w², between 1 and K, from log-weights shaped (K, batch)."""
-    return log_weights.softmax(0).square().sum(0).reciprocal()
 
 
 def stick_the_landing(log_posterior: Tensor, score: Tensor) -> Tensor:
@@ -66,7 +61,7 @@ def stick_the_landing(log_posterior: Tensor, score: Tensor) -> Tensor:
     Roeder, Wu and Duvenaud (2017), "Sticking the Landing".
 
     Args:
-        log_posterior: log q of reparameterised latents.
+        log_posterior: log q of reparameterized latents.
         score: log q of the same latents, all detached, the conditioning ones too.
     """
     return log_posterior - (score - score.detach())
@@ -82,7 +77,7 @@ def score_factor(score: Tensor) -> Tensor:
 
 
 def with_gradient(value: Tensor, surrogate: Tensor) -> Tensor:
-    """Return ``value`` with the gradient of ``surrogate``, so that a loss can be read as well as minimised."""
+    """Return ``value`` with the gradient of ``surrogate``, so that a loss can be read as well as minimized."""
     return value.detach() + (surrogate - surrogate.detach())
 
 
@@ -95,7 +90,7 @@ def vimco_signals(log_weights: Tensor) -> Tensor:
     Args:
         log_weights: shaped (K, batch), with K at least 2.
 
-    Example:
+    Examples:
         >>> vimco_signals(torch.tensor([[1.0], [3.0]]).log()).exp()  # the mean weight 2, over 3 and over 1
         tensor([[0.6667],
                 [2.0000]])
@@ -124,9 +119,9 @@ class _Gate(torch.autograd.Function):
 
 
 def dreg_gate(log_posterior: Tensor, latents: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """Make a plain ``backward()`` of `importance_bound` give the doubly reparameterised gradient (DReG).
+    """Make a plain ``backward()`` of `importance_bound` give the doubly reparameterized gradient (DReG).
 
-    Values pass unchanged. On the way back, what flows into the latents is weighted by the normalised importance weights
+    Values pass unchanged. On the way back, what flows into the latents is weighted by the normalized importance weights
     a second time. Score the returned latents under p, and subtract the returned log q from the result.
     Tucker et al. (2019), "Doubly Reparameterized Gradient Estimators for Monte Carlo Objectives".
 

@@ -29,7 +29,7 @@ def info_nce(scores: Tensor) -> Tensor:
     Args:
         scores: any critic's values, shaped (N, N), for N independent pairs whose own scores lie on the diagonal.
 
-    Example:
+    Examples:
         >>> import torch
         >>> info_nce(100 * torch.eye(4)).exp()
         tensor([4., 4., 4., 4.])

@@ -1,7 +1,8 @@
 """Likelihoods: small objects that turn a network's output into a distribution over the data.
 
-Parameters come on axis 1. Any callable from parameters to a distribution can stand in for these classes:
+Parameters come on axis 1. Any callable from parameters to a distribution can stand in for these classes.
 
+Examples:
     >>> poisson = lambda output: torch.distributions.Poisson(output.exp())
 """
 
@@ -21,7 +22,7 @@ from lvm.distributions import (
     diagonal_normal,
     to_unit,
 )
-from lvm.runtime import widen
+from lvm.runtime import check_counts, widen
 
 __all__ = ["Bernoulli", "Categorical", "DiscretizedGaussian", "Gaussian", "Likelihood", "LogisticMixture", "for_levels"]
 
@@ -52,7 +53,7 @@ class Likelihood(nn.Module):
     def parameter_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Return the shape that a network must give for one example of this shape.
 
-        Example:
+        Examples:
             >>> Categorical(16).parameter_shape((3, 5, 7))
             (48, 5, 7)
         """
@@ -169,8 +170,7 @@ class LogisticMixture(Likelihood):
 
     def __init__(self, levels: int, components: int = 10) -> None:
         super().__init__(levels, 3 * components)
-        if components < 1:
-            raise ValueError(f"LogisticMixture needs at least 1 component, got {components}.")
+        check_counts(components=components)
         self.components = components
 
     def parameter_shape(self, shape: Sequence[int]) -> tuple[int, ...]:

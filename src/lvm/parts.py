@@ -39,6 +39,11 @@ def call(module: Any, *inputs: Tensor, context: Tensor | None) -> Any:
     return module(*inputs, context=context) if takes_context(module) else module(*inputs)
 
 
+def context_for(module: Any, context: Tensor | None) -> Tensor | None:
+    """Return the context if the module takes one, and else None."""
+    return context if takes_context(module) else None
+
+
 def distribution_from(part: nn.Module, role: str, *inputs: Tensor, context: Tensor | None) -> Distribution:
     """Call a part, and check that it gives one distribution for each row of its input or, failing that, its context."""
     distribution = call(part, *inputs, context=context)
@@ -47,7 +52,7 @@ def distribution_from(part: nn.Module, role: str, *inputs: Tensor, context: Tens
             f"The {role} ({type(part).__name__}) must return a torch Distribution, got a "
             f"{type(distribution).__name__}. Wrap a plain network in lvm.GaussianEncoder or lvm.Decoder."
         )
-    rows = inputs[0] if inputs else context if takes_context(part) else None
+    rows = inputs[0] if inputs else context_for(part, context)
     if rows is not None and distribution.batch_shape[:1] != rows.shape[:1]:
         raise ValueError(
             f"The {role} ({type(part).__name__}) got {len(rows)} examples, and must give a distribution for each, but "

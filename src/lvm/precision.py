@@ -23,7 +23,7 @@ def mixed_precision(enabled: bool = True) -> Iterator[None]:
 
     Use it around an objective in place of ``torch.autocast``. Passes without gradients stay in float32.
 
-    Example:
+    Examples:
         >>> with mixed_precision(), network_precision(x := torch.ones(2, 2)):
         ...     (x @ x).dtype
         torch.bfloat16

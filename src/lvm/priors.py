@@ -14,7 +14,7 @@ from lvm.functional import positive
 from lvm.nn.inputs import Context, Shape, as_shape, check_input
 from lvm.parts import distribution_from
 from lvm.protocols import takes_context
-from lvm.runtime import evaluating, widen
+from lvm.runtime import check_counts, evaluating, widen
 
 
 class _Shaped(nn.Module):
@@ -35,7 +35,7 @@ class _Shaped(nn.Module):
 class StandardNormal(_Shaped):
     """N(0, I) over latents of any shape.
 
-    Example:
+    Examples:
         >>> StandardNormal((4, 7, 7))().sample((2,)).shape
         torch.Size([2, 4, 7, 7])
     """
@@ -49,8 +49,7 @@ class MixturePrior(nn.Module):
 
     def __init__(self, shape: Shape, components: int = 10) -> None:
         super().__init__()
-        if components < 1:
-            raise ValueError(f"MixturePrior needs at least 1 component, got {components}.")
+        check_counts(components=components)
         self.shape = as_shape(shape)
         self.logits = nn.Parameter(torch.zeros(components))
         self.loc = nn.Parameter(0.5 * torch.randn(components, *self.shape))
@@ -90,7 +89,7 @@ class VampPrior(nn.Module):
 
     def forward(self) -> Distribution:
         inputs = self.inputs if self.top is None else self.inputs.clamp(0, 1) * self.top
-        with evaluating(self.encoder):  # pseudo-inputs must not enter the statistics of a normalising layer
+        with evaluating(self.encoder):  # pseudo-inputs must not enter the statistics of a normalizing layer
             components = distribution_from(self.encoder, "encoder", inputs, context=None)
         if scores_slowly(components):
             raise ValueError(
@@ -128,7 +127,7 @@ class CorrelatedPrior(_Shaped):
     A vector of latents is one chain; of spatial latents, each channel is a chain over its positions.
     Razavi et al. (2019), "Preventing Posterior Collapse with δ-VAEs".
 
-    Example:
+    Examples:
         >>> round(CorrelatedPrior(32, 0.95).minimum_rate, 4)
         10.8115
     """

@@ -67,7 +67,7 @@ class Estimate(NamedTuple):
     """What an objective returns for a batch."""
 
     loss: Tensor
-    """The scalar to minimise: a batch mean, with any KL weights, penalties and surrogate gradients."""
+    """The scalar to minimize: a batch mean, with any KL weights, penalties and surrogate gradients."""
     bound: Tensor
     """The estimate of the true bound on log p(x) in nats, shaped (batch,) and detached."""
     metrics: dict[str, Tensor]

@@ -1,8 +1,9 @@
-"""Modes, devices, dtypes and seeds: what lets a call leave no trace on a model or on torch."""
+"""What every layer needs: modes, devices, dtypes and seeds that leave no trace, and the check of a count."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
+from numbers import Integral
 
 import torch
 from torch import Tensor, nn
@@ -67,3 +68,10 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
             state = torch.Generator(device).manual_seed(seed).get_state()
             torch.get_device_module(device).set_rng_state(state, device)
         yield
+
+
+def check_counts(**counts: object) -> None:
+    """Refuse, by its name, any of these that is not a whole number from 1 up."""
+    for name, count in counts.items():
+        if not isinstance(count, Integral) or int(count) < 1:
+            raise ValueError(f"{name} must be a whole number from 1 up, got {count!r}.")

@@ -5,7 +5,6 @@ import os
 import pickle
 import shutil
 import struct
-import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -52,7 +51,7 @@ def write(root, form):
 def images(tmp_path, monkeypatch):
     """A folder that is cached, and decoded in threads, which start sooner than processes."""
     monkeypatch.setattr(collecting, "CACHED_FILES", 10)
-    monkeypatch.setattr(parallel, "sys", SimpleNamespace(platform="darwin", stderr=sys.stderr, modules={}))
+    monkeypatch.setattr(parallel, "sys", SimpleNamespace(platform="darwin"))
     return write(tmp_path / "data", "images")
 
 

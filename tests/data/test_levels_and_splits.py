@@ -1,7 +1,5 @@
 import json
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -14,7 +12,6 @@ from scipy import stats
 from torch._subclasses import FakeTensorMode
 from torch.utils.data import DataLoader
 
-import lvm.data
 from lvm.data import LazyImages, binarize, fixed, lazy, load, load_unsplit, to_levels
 from lvm.protocols import BatchSource
 
@@ -195,8 +192,3 @@ def test_only_splits_that_fit_are_moved(monkeypatch):
 def test_preprocessing_is_json():
     data = load(random_images(), np.int64(4), labels=np.arange(50) % 2).quantize(np.int64(8)).binarize()
     assert json.loads(json.dumps(data.preprocessing)) == data.preprocessing == data.test.preprocessing
-
-
-def test_import_leaves_the_heavy_packages_alone():
-    code = f"import sys, {lvm.data.__name__}; sys.exit(bool({{'PIL', 'torchvision'}} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

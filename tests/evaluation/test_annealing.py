@@ -52,7 +52,7 @@ def test_annealing_is_tight_where_importance_sampling_fails_and_tunes_its_step_a
 def test_the_bracket_holds_the_truth_and_closes():
     model, log_density = sharp()
     wide, narrow = (
-        lvm.bidirectional_monte_carlo(model, 60, steps, 4, start="prior", leapfrogs=3) for steps in (4, 100)
+        lvm.evaluation.bidirectional_monte_carlo(model, 60, steps, 4, start="prior", leapfrogs=3) for steps in (4, 100)
     )
     assert torch.equal(wide.x, narrow.x)
     truth = log_density(wide.x).mean()
@@ -63,7 +63,7 @@ def test_the_bracket_holds_the_truth_and_closes():
 @pytest.mark.parametrize("name", ["mixture prior", "two layers"])
 def test_the_backward_estimate_of_the_reciprocal_is_unbiased(name, float64):
     model = MODELS[name]()
-    result = lvm.bidirectional_monte_carlo(
+    result = lvm.evaluation.bidirectional_monte_carlo(
         model, 512, 10, 4, leapfrogs=2
     )  # in two pieces, so each must find its latents
     truth = exact_log_likelihood(model, result.x)
@@ -81,13 +81,13 @@ class Shifted(nn.Module):
 def test_a_conditional_custom_prior_and_pixels_match_quadrature(float64):
     decoder = lvm.Decoder(nn.Linear(1, 3), lvm.likelihoods.Bernoulli())
     model, context = lvm.VAE(Affine(3, 1, 2.0), decoder, Shifted()), torch.tensor([0, 1, 0, 1])
-    result = lvm.bidirectional_monte_carlo(model, 4, 20, 400, context=context, start="prior", leapfrogs=2)
+    result = lvm.evaluation.bidirectional_monte_carlo(model, 4, 20, 400, context=context, start="prior", leapfrogs=2)
     z = torch.linspace(-20, 20, 4001)[:, None]
     mass = decoder(z).log_prob(result.x[:, None]).exp() * Shifted()(context).log_prob(z.T).exp()
     torch.testing.assert_close(result.lower.values, (0.01 * mass.sum(1)).log().detach(), atol=0.05, rtol=0)
     assert result.lower.conditional and result.lower.dimensions == 3 and "p(x | context)" in str(result)
     with pytest.raises(ValueError, match="no context"):
-        lvm.bidirectional_monte_carlo(model)
+        lvm.evaluation.bidirectional_monte_carlo(model)
 
 
 class Wide(Affine):
@@ -149,7 +149,11 @@ class Box(nn.Module):
     [
         (belief_nets.stacked, {}, "a layer is discrete"),
         (lambda: one_layer(Box()), {"start": "prior"}, "a layer is constrained"),
-        (lambda: pixels(lvm.VonMisesFisherEncoder(nn.Linear(3, 2), 2, 5.0), lvm.SphericalPrior(2)), {}, "constrained"),
+        (
+            lambda: pixels(lvm.encoders.VonMisesFisherEncoder(nn.Linear(3, 2), 2, 5.0), lvm.priors.SphericalPrior(2)),
+            {},
+            "constrained",
+        ),
         (one_layer, {"steps": 0}, "steps must be"),
         (one_layer, {"start": "posterior"}, "'encoder' or 'prior'"),
         (lambda: lvm.ELBO(one_layer()), {}, r"Pass its \.model"),
@@ -169,7 +173,7 @@ def pixels(encoder=None, prior=None):
 
 def hierarchy():
     """Its q is widened too: untrained, it has under half the posterior's variance."""
-    model = lvm.conv_hierarchy((1, 1, 3), lvm.likelihoods.Bernoulli(), layers=(2,), channels=4, latents=1)
+    model = lvm.models.conv_hierarchy((1, 1, 3), lvm.likelihoods.Bernoulli(), layers=(2,), channels=4, latents=1)
     for layer in model.layers:
         layer.posterior.register_forward_hook(lambda part, inputs, q: Normal(q.mean, 1.8 * q.stddev))
     return model

@@ -128,6 +128,6 @@ def test_embeddings_are_the_posterior_means_in_order():
 
 
 def test_the_state_of_a_top_down_model_is_not_taken_for_its_latents():
-    model = lvm.conv_hierarchy((1, 2, 2), lvm.likelihoods.Bernoulli(), (1,), channels=2)
+    model = lvm.models.conv_hierarchy((1, 2, 2), lvm.likelihoods.Bernoulli(), (1,), channels=2)
     with pytest.raises(TypeError, match="infer"):
         lvm.evaluation.embeddings(model, torch.ones(2, 1, 2, 2))

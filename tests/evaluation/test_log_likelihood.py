@@ -167,7 +167,7 @@ class Scaled(nn.Module):
 def test_kl_by_dimension_and_active_units(closed_form):
     model, x = one_layer(), torch.randn(3000, 3)
     model.encoder = Scaled(closed_form)
-    (usage,) = lvm.latent_usage(model, x, samples=32)
+    (usage,) = lvm.evaluation.latent_usage(model, x, samples=32)
     kl = 0.5 * (0.25 + 4 * x[:, 0].square().mean().item() - 1) - math.log(0.5)
     tolerance = 1e-5 if closed_form else 0.02
     assert usage.kl_by_dimension.tolist() == pytest.approx([kl, 0], abs=tolerance)
@@ -178,8 +178,8 @@ def test_kl_by_dimension_and_active_units(closed_form):
 
 def test_usage_by_layer_agrees_with_the_elbo():
     model, x = MODELS["two layers"](), torch.randn(500, 3)
-    usage, metrics = lvm.latent_usage(model, x, samples=64), lvm.ELBO(model, 64)(x).metrics
+    usage, metrics = lvm.evaluation.latent_usage(model, x, samples=64), lvm.ELBO(model, 64)(x).metrics
     assert [layer.kl for layer in usage] == pytest.approx([metrics["kl_1"].item(), metrics["kl_2"].item()], abs=0.05)
     assert all(layer.kl_by_dimension.shape == (2,) for layer in usage)
-    (mixed,) = lvm.latent_usage(MODELS["mixture prior"](), x)
+    (mixed,) = lvm.evaluation.latent_usage(MODELS["mixture prior"](), x)
     assert mixed.kl_by_dimension is None and mixed.kl > 0

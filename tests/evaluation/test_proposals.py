@@ -17,11 +17,11 @@ from lvm.evaluation.likelihood import WeightSum
 @pytest.mark.parametrize("kind", belief_nets.MODELS)
 def test_enumeration_is_exact(kind, float64):
     model, x = belief_nets.MODELS[kind](), all_examples((3,), 2).byte()
-    result = lvm.enumerated_log_likelihood(model, x)
+    result = lvm.evaluation.enumerated_log_likelihood(model, x)
     torch.testing.assert_close(result.values, belief_nets.exact_log_likelihood(model, x))
     assert result.values.exp().sum().item() == pytest.approx(1) and result.effective_sample_size is None
     assert result.bits_per_dim == pytest.approx(result.nll / 3 / math.log(2))
-    assert torch.equal(lvm.enumerated_log_likelihood(model, iter(x.split(3))).values, result.values)
+    assert torch.equal(lvm.evaluation.enumerated_log_likelihood(model, iter(x.split(3))).values, result.values)
 
 
 class Pick(nn.Module):
@@ -44,12 +44,14 @@ class Bump(nn.Module):
 def test_a_conditional_mixture_of_a_users_parts_is_scored_each_way(float64):
     model, x, context = lvm.VAE(Guess(), Bump(), Pick()), torch.tensor([[0.5], [3.0], [0.5]]), torch.tensor([0, 0, 1])
     expected = (Pick()(context).probs * torch.tensor(stats.norm([0, 2, 4]).pdf(x.numpy()))).sum(1).log()
-    exact = lvm.enumerated_log_likelihood(model, (x, context))
+    exact = lvm.evaluation.enumerated_log_likelihood(model, (x, context))
     torch.testing.assert_close(exact.values, expected)
     assert exact.conditional and exact.bits_per_dim is None
     sampled = lvm.log_likelihood(model, (x, context), 20_000, proposal="prior")
     torch.testing.assert_close(sampled.values, expected, atol=0.04, rtol=0)
-    torch.testing.assert_close(lvm.amortisation_gap(model, (x, context)).local.values, expected, atol=0.03, rtol=0)
+    torch.testing.assert_close(
+        lvm.evaluation.amortization_gap(model, (x, context)).local.values, expected, atol=0.03, rtol=0
+    )
 
 
 class Tosses(nn.Module):
@@ -60,18 +62,18 @@ class Tosses(nn.Module):
 def test_a_support_that_grows_after_the_first_examples_is_refused():
     model, x = lvm.VAE(Guess(), Bump(), Tosses()), torch.zeros(1, 1)
     with pytest.raises(ValueError, match=r"3 states sum to 0\.5,"):
-        lvm.enumerated_log_likelihood(model, iter([(x, torch.tensor([2.0])), (x, torch.tensor([5.0]))]))
+        lvm.evaluation.enumerated_log_likelihood(model, iter([(x, torch.tensor([2.0])), (x, torch.tensor([5.0]))]))
 
 
 def coins(latents):
     decoder = lvm.Decoder(lvm.nn.MLP(latents, [], 3), lvm.likelihoods.Bernoulli())
-    return lvm.VAE(lvm.BernoulliEncoder(nn.Linear(3, latents)), decoder, lvm.BernoulliPrior(latents))
+    return lvm.VAE(lvm.discrete.BernoulliEncoder(nn.Linear(3, latents)), decoder, lvm.discrete.BernoulliPrior(latents))
 
 
 def test_enumeration_in_many_pieces_counts_each_state_once(float64):
     model = coins(13)
     nn.init.normal_(model.prior.logits)
-    result = lvm.enumerated_log_likelihood(model, all_examples((3,), 2))
+    result = lvm.evaluation.enumerated_log_likelihood(model, all_examples((3,), 2))
     assert result.values.exp().sum().item() == pytest.approx(1, abs=1e-12) and "8,192 states" in result.method
 
 
@@ -91,7 +93,7 @@ class Counts(nn.Module):
 )
 def test_what_cannot_be_listed_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
-        lvm.enumerated_log_likelihood(make(), torch.ones(2, 3))
+        lvm.evaluation.enumerated_log_likelihood(make(), torch.ones(2, 3))
 
 
 @pytest.mark.parametrize("name", linear_gaussian.MODELS)

@@ -18,15 +18,15 @@ ENCODERS = {
     "gaussian": lambda: lvm.GaussianEncoder(MLP(SHAPE, [4], 4)),
     "iaf": lambda: lvm.FlowEncoder(MLP(SHAPE, [4], 6), 2, flows.autoregressive(2, 2, (4,), context=2)),
     "coupling": lambda: lvm.FlowEncoder(MLP(SHAPE, [4], 4), 2, flows.coupling(2, 2, (4,))),
-    "sphere": lambda: lvm.VonMisesFisherEncoder(MLP(SHAPE, [4], 2), 2, kappa=0.5),
+    "sphere": lambda: lvm.encoders.VonMisesFisherEncoder(MLP(SHAPE, [4], 2), 2, kappa=0.5),
 }
 PRIORS = {
     "standard": lambda encoder: lvm.StandardNormal(2),
     "mixture": lambda encoder: lvm.MixturePrior(2, 3),
     "vamp": lambda encoder: lvm.VampPrior(encoder, SHAPE, 3, levels=2),
     "flow": lambda encoder: lvm.FlowPrior(2, flows.autoregressive(2, 2, (4,))),
-    "correlated": lambda encoder: lvm.CorrelatedPrior(2, 0.3),
-    "sphere": lambda encoder: lvm.SphericalPrior(2),
+    "correlated": lambda encoder: lvm.priors.CorrelatedPrior(2, 0.3),
+    "sphere": lambda encoder: lvm.priors.SphericalPrior(2),
 }
 DECODERS = {
     "independent": lambda: lvm.Decoder(MLP(2, [4], SHAPE), Bernoulli()),
@@ -97,8 +97,8 @@ PORTABLE = {
     "delta": lambda: lvm.ELBO(build("correlated", "gaussian", "independent"), beta=Warmup(2, period=3)),
     "sphere": lambda: lvm.ELBO(build("sphere", "sphere", "independent")),
     "pixel vae": lambda: lvm.ELBO(two_level_pixel_vae()),
-    "top-down": lambda: lvm.IWAE(lvm.conv_hierarchy(SHAPE, Bernoulli(), (2,), channels=4, latents=1), 2),
-    "auto-encoder": lambda: Reconstruction(lvm.AutoEncoder(MLP(SHAPE, [], 2), DECODERS["independent"]())),
+    "top-down": lambda: lvm.IWAE(lvm.models.conv_hierarchy(SHAPE, Bernoulli(), (2,), channels=4, latents=1), 2),
+    "auto-encoder": lambda: Reconstruction(lvm.models.AutoEncoder(MLP(SHAPE, [], 2), DECODERS["independent"]())),
 }
 
 
@@ -113,7 +113,7 @@ def test_fake_devices_and_full_graph_compile(name):
 
 def test_the_pixelcnn_auto_encoder_reconstructs_and_claims_nothing_more():
     decoder = lvm.GatedPixelCNN(SHAPE, Bernoulli(), 8, 1, latents=4)
-    model, x = lvm.AutoEncoder(MLP(SHAPE, [], 4), decoder), all_examples(SHAPE, 2)[[0, 5, 6, 15]]
+    model, x = lvm.models.AutoEncoder(MLP(SHAPE, [], 4), decoder), all_examples(SHAPE, 2)[[0, 5, 6, 15]]
     run = lvm.fit(Reconstruction(model), x, steps=150, lr=0.02, progress=False)
     assert torch.equal(model.reconstruct(x), x.float()) and "train/bound" not in run.history[-1]
     for claim in (lambda: lvm.log_likelihood(model, x), lambda: lvm.ELBO(model)(x), lambda: model.sample(1)):

@@ -48,7 +48,7 @@ def vae(shape, context=None, likelihood=None):
 
 
 def noise(shape, levels):
-    return shaken(lvm.FlowNoise(shape, levels, channels=4), 0.1)
+    return shaken(lvm.models.FlowNoise(shape, levels, channels=4), 0.1)
 
 
 def cell_masses(log_density, levels):
@@ -115,7 +115,7 @@ def test_a_wrapped_linear_vae_meets_its_closed_form(float64, make_noise):
 
 def test_learned_noise_closes_the_gap_that_uniform_noise_leaves():
     density, x = Fixed(Normal(torch.full((1, 1, 1), 0.5), 0.1)), torch.ones(200, 1, 1, 1)
-    model = lvm.Dequantized(density, 2, lvm.FlowNoise((1, 1, 1), 2, channels=2))
+    model = lvm.Dequantized(density, 2, lvm.models.FlowNoise((1, 1, 1), 2, channels=2))
     lvm.fit(lvm.ELBO(model), x, epochs=40, batch_size=200, lr=0.1, progress=False)
     uniform, learned = (lvm.ELBO(m, 20)(x).bound.mean().item() for m in (lvm.Dequantized(density, 2), model))
     assert uniform == pytest.approx(stats.norm(0.5, 0.1).logpdf(0.5) - 25 / 6 - math.log(2), abs=0.2)
@@ -241,7 +241,7 @@ def test_refusals(call, message):
 def test_runs_on_fake_devices(variational):
     def make_objective():
         density = lvm.FlowPP(PAIR, couplings=2, blocks=0, context=3) if variational else vae(PAIR, 3)
-        return lvm.IWAE(lvm.Dequantized(density, 4, lvm.FlowNoise(PAIR, 4) if variational else None), 2)
+        return lvm.IWAE(lvm.Dequantized(density, 4, lvm.models.FlowNoise(PAIR, 4) if variational else None), 2)
 
     assert_runs_on_fake_devices(
         make_objective,

@@ -35,7 +35,9 @@ class Merge(nn.Linear):
 
 
 def linear_hierarchy():
-    layers = [lvm.TopDownLayer(p, Residual(p), Merge(2, 2, bias=False)) for p in (Affine(2, 2), lvm.StandardNormal(2))]
+    layers = [
+        lvm.models.TopDownLayer(p, Residual(p), Merge(2, 2, bias=False)) for p in (Affine(2, 2), lvm.StandardNormal(2))
+    ]
     return lvm.TopDownVAE(Features(3, 4), layers, Affine(2, 3))
 
 
@@ -77,7 +79,7 @@ def test_dreg_and_stl_are_unbiased_although_q_and_p_share_weights(float64):
 def test_a_convolutional_hierarchy_takes_any_size_and_depth(height, width, finer, conditional):
     shape, labels = (3, height, width), torch.tensor([0, 2]) if conditional else None
     likelihood = lvm.likelihoods.LogisticMixture(8, 1)
-    model = lvm.conv_hierarchy(
+    model = lvm.models.conv_hierarchy(
         shape, likelihood, [*finer, 1], channels=4, latents=1, context=3 if conditional else None
     )
     x = model.sample(2, labels)

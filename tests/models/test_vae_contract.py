@@ -134,6 +134,6 @@ def test_using_a_model_changes_neither_state_nor_modes():
     model.decode(model.encode(x).sample())
     model.reconstruct(x)
     lvm.log_likelihood(model, x, samples=3)
-    lvm.latent_usage(model, x)
+    lvm.evaluation.latent_usage(model, x)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert [module.training for module in model.modules()] == modes

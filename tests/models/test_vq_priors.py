@@ -18,7 +18,7 @@ def two_levels(classes=None, width=4):
     model = lvm.VQVAE2.for_images(SHAPE, Bernoulli(), 3, 2, [4])
     top = lvm.PixelSNAIL(model.top_shape, Categorical(3), width, 1, embed=True, context=classes)
     bottom = lvm.GatedPixelCNN(model.bottom_shape, Categorical(3), width, 1, embed=True, context=(4, 2, 2))
-    model.prior = lvm.TwoLevelPrior(model, top, bottom, 4, context=classes)
+    model.prior = lvm.models.TwoLevelPrior(model, top, bottom, 4, context=classes)
     return model
 
 
@@ -29,7 +29,7 @@ def shaken(module):
     return module.eval()
 
 
-def test_the_two_level_prior_is_normalised_sampled_as_scored_and_conditioned(float64):
+def test_the_two_level_prior_is_normalized_sampled_as_scored_and_conditioned(float64):
     prior, codes = shaken(two_levels(classes=2).prior), all_examples((5,), 3)
     with torch.no_grad():
         joint = torch.stack([prior.log_prob(codes, torch.full((243,), label)).exp() for label in range(2)])
@@ -83,9 +83,9 @@ def test_a_prior_that_cannot_serve_is_refused():
     model = two_levels()
     wide = lvm.PixelCNN(model.bottom_shape, Categorical(4), 4, 1)
     with pytest.raises(ValueError, match="has 4 levels, but there are 3 codes"):
-        lvm.TwoLevelPrior(model, model.prior.top, wide)
+        lvm.models.TwoLevelPrior(model, model.prior.top, wide)
     with pytest.raises(ValueError, match=r"must depend on the top. Build it with context=\(32, 2, 2\)"):
-        lvm.TwoLevelPrior(model, model.prior.top, lvm.PixelCNN(model.bottom_shape, Categorical(3), 4, 1))
+        lvm.models.TwoLevelPrior(model, model.prior.top, lvm.PixelCNN(model.bottom_shape, Categorical(3), 4, 1))
     with pytest.raises(ValueError, match=r"\(batch, 5\).*Got \(2, 1, 2, 2\)"):
         model.prior.log_prob(torch.zeros(2, 1, 2, 2).long())
     model.prior = wide

@@ -97,7 +97,7 @@ def test_the_loss_is_distortion_plus_commitment(kind):
     torch.testing.assert_close(estimate.loss, commitment - model.decode(model.encode(x)).log_prob(x).mean())
     codes, ending = (model.encode(x), "") if kind is lvm.VQVAE else (model.encode(x).top, "_top")
     assert estimate.metrics[f"usage{ending}"] == pytest.approx(len(codes.unique()) / 3)
-    assert estimate.metrics[f"perplexity{ending}"] == lvm.code_usage(codes, 3).perplexity
+    assert estimate.metrics[f"perplexity{ending}"] == lvm.quantizers.code_usage(codes, 3).perplexity
     assert model.code_usage(x)[f"codes{ending}"].counts.tolist() == codes.flatten().bincount(minlength=3).tolist()
 
 
@@ -146,7 +146,7 @@ def test_any_size_comes_back_and_no_state_changes(kind, shape):
     assert model.sample(1).shape == x.shape and model.sample(1).dtype == torch.uint8
     torch.testing.assert_close(model.reconstruct(x), model.decode(model.encode(x)).mean)
     torch.testing.assert_close(model.reconstruct(x), model.decode(model.encode_all(x).byte()).mean)
-    assert lvm.latent_usage(model, x)[0].kl == pytest.approx(math.prod(model.code_shape) * math.log(5))
+    assert lvm.evaluation.latent_usage(model, x)[0].kl == pytest.approx(math.prod(model.code_shape) * math.log(5))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(module.training for module in model.modules())
 
@@ -159,7 +159,7 @@ def test_a_users_encoder_gets_pixels_rescaled_exactly_once():
         assert model.encode(torch.tensor([[[0, 255]]], dtype=torch.uint8)).tolist() == [[[0, 1]]]
 
 
-def test_codes_of_randomly_binarised_data_repeat_and_keep_their_labels():
+def test_codes_of_randomly_binarized_data_repeat_and_keep_their_labels():
     data = lvm.data.load("fashion-mini").binarize().train.subset(30)
     model = tiny(lvm.VQVAE, shape=data.shape, codes=20)
     codes, labels = model.encode_all(data)
@@ -174,7 +174,7 @@ def test_the_defaults_do_not_collapse_whatever_the_scale_of_the_likelihood(likel
     x = {2: x // 128, 256: x, None: x / 255}[likelihood.levels]
     model = lvm.VQVAE.for_images(x.shape[1:], likelihood, codes=64, dim=4, channels=[8])
     lvm.fit(lvm.VQLoss(model), x, steps=100, batch_size=32, lr=1e-2, progress=False)
-    _, perplexity, usage = lvm.code_usage(model.encode_all(x), 64)
+    _, perplexity, usage = lvm.quantizers.code_usage(model.encode_all(x), 64)
     assert usage >= 0.9 and perplexity > 16
     assert (model.reconstruct(x) - x).square().mean() < 0.5 * x.float().var(0).mean()
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributions import Independent, Laplace, Normal
 
 import lvm
-from lvm.functional import effective_sample_size, gaussian_kl, importance_bound
+from lvm.functional import gaussian_kl, importance_bound
 
 
 class Fixed(nn.Module):
@@ -52,7 +52,6 @@ def test_the_importance_bound_and_its_gradient():
     bound.backward()
     assert bound.item() == pytest.approx(math.log(2))
     assert log_weights.grad.flatten().tolist() == pytest.approx([0.25, 0.75])
-    assert effective_sample_size(log_weights).item() == pytest.approx(16 / 10)
 
 
 @given(st.lists(st.floats(-1e4, 1e4), min_size=1, max_size=20))

@@ -16,12 +16,12 @@ from lvm.objectives import Cooling
 X = torch.tensor([[1, 0, 1]], dtype=torch.uint8)
 K = 3
 OBJECTIVES = {
-    "nvil": lambda model: lvm.NVIL(model, lvm.nn.MLP(3, [4], 1), samples=2),
+    "nvil": lambda model: lvm.objectives.NVIL(model, lvm.nn.MLP(3, [4], 1), samples=2),
     "vimco": lambda model: lvm.VIMCO(model, K),
-    "wake-sleep": lambda model: lvm.WakeSleep(model, 2),
-    "reweighted": lambda model: lvm.ReweightedWakeSleep(model, K, sleep=0.25),
-    "relaxed": lambda model: lvm.GumbelSoftmax(model, Cooling(2.0, 0.5, 10), samples=2),
-    "straight-through": lambda model: lvm.GumbelSoftmax(model, 2.0, straight_through=True),
+    "wake-sleep": lambda model: lvm.objectives.WakeSleep(model, 2),
+    "reweighted": lambda model: lvm.objectives.ReweightedWakeSleep(model, K, sleep=0.25),
+    "relaxed": lambda model: lvm.objectives.GumbelSoftmax(model, Cooling(2.0, 0.5, 10), samples=2),
+    "straight-through": lambda model: lvm.objectives.GumbelSoftmax(model, 2.0, straight_through=True),
 }
 
 
@@ -55,7 +55,7 @@ def test_nvil_stays_unbiased_in_a_batch_of_one(float64):
     """A running mean that took in the current sample would shrink this gradient to nothing."""
     model = categorical()
     exact = torch.autograd.grad(-exact_terms(model, "nvil")[1], model.encoder.net.output.bias)[0]
-    found = gradients(lvm.NVIL(model, samples=8, decay=0.0), X, 150)["encoder.net.output.bias"]
+    found = gradients(lvm.objectives.NVIL(model, samples=8, decay=0.0), X, 150)["encoder.net.output.bias"]
     assert_same_mean({"bias": found}, {"bias": exact.expand_as(found)})
 
 
@@ -72,7 +72,9 @@ def test_the_bound_is_that_of_the_discrete_model(kind, name, float64):
         torch.testing.assert_close(estimate.loss, -estimate.bound.mean())
 
 
-@pytest.mark.parametrize("make", [lambda model: lvm.VIMCO(model, 3), lambda model: lvm.NVIL(model, samples=3)])
+@pytest.mark.parametrize(
+    "make", [lambda model: lvm.VIMCO(model, 3), lambda model: lvm.objectives.NVIL(model, samples=3)]
+)
 def test_score_gradients_of_continuous_latents_agree_with_pathwise_ones(make, float64):
     model = two_layers()
     objective, x = make(model), model.sample(1).expand(1000, 3)
@@ -82,19 +84,19 @@ def test_score_gradients_of_continuous_latents_agree_with_pathwise_ones(make, fl
 
 def test_each_of_nvils_baselines_cuts_the_variance():
     model = lvm.VAE(
-        lvm.BernoulliEncoder(nn.Linear(30, 2)),
+        lvm.discrete.BernoulliEncoder(nn.Linear(30, 2)),
         lvm.Decoder(lvm.nn.MLP(2, [], 30), lvm.likelihoods.Bernoulli()),
-        lvm.BernoulliPrior(2),
+        lvm.discrete.BernoulliPrior(2),
     )
     model.decoder.start_at(torch.full((30,), 0.1))
     x = (torch.rand(32, 30) < torch.rand(32, 1)).float()
-    full = lvm.NVIL(model, lvm.nn.MLP(30, [], 1))
+    full = lvm.objectives.NVIL(model, lvm.nn.MLP(30, [], 1))
     optimizer = torch.optim.Adam(full.baseline.parameters(), 0.05)
     for _ in range(100):
         optimizer.zero_grad()
         full(x).loss.backward()
         optimizer.step()
-    objectives = (lvm.ELBO(model, gradient="score"), lvm.NVIL(model), full)
+    objectives = (lvm.ELBO(model, gradient="score"), lvm.objectives.NVIL(model), full)
     plain, centred, both = (gradients(item, x, 20)["encoder.net.weight"].var(0).sum() for item in objectives)
     assert centred < plain / 3 and both < centred / 10
 
@@ -119,19 +121,22 @@ def test_a_pathwise_objective_is_refused_with_all_that_apply(make):
     with pytest.raises(ValueError) as refusal:
         make(stacked())(X)
     for name in ("VIMCO", "NVIL", "ReweightedWakeSleep", "WakeSleep", "GumbelSoftmax", "ELBO"):
-        assert f"lvm.{name}" in str(refusal.value) and hasattr(lvm, name)
+        assert name in str(refusal.value) and hasattr(lvm.objectives, name)
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda model: lvm.VIMCO(model, 1), "at least 2"),
-        (lambda model: lvm.ReweightedWakeSleep(model, 1), "teaches q nothing"),
-        (lambda model: lvm.ReweightedWakeSleep(model, 2, sleep=2), "share"),
-        (lambda model: lvm.NVIL(model, decay=1), "decay"),
-        (lambda model: lvm.NVIL(model, nn.Linear(3, 2))(X), "one number for each"),
-        (lambda model: lvm.NVIL(model, nn.Sequential(model.encoder.net, nn.Linear(2, 1))), "shares parameters"),
-        (lambda model: lvm.GumbelSoftmax(model, 0), "above 0"),
+        (lambda model: lvm.objectives.ReweightedWakeSleep(model, 1), "teaches q nothing"),
+        (lambda model: lvm.objectives.ReweightedWakeSleep(model, 2, sleep=2), "share"),
+        (lambda model: lvm.objectives.NVIL(model, decay=1), "decay"),
+        (lambda model: lvm.objectives.NVIL(model, nn.Linear(3, 2))(X), "one number for each"),
+        (
+            lambda model: lvm.objectives.NVIL(model, nn.Sequential(model.encoder.net, nn.Linear(2, 1))),
+            "shares parameters",
+        ),
+        (lambda model: lvm.objectives.GumbelSoftmax(model, 0), "above 0"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(make, message):
@@ -141,8 +146,14 @@ def test_settings_that_cannot_work_are_refused(make, message):
 
 def conditional():
     mlp = lambda inputs, outputs: lvm.nn.MLP(inputs, [], outputs, context=2)  # noqa: E731
-    upper = lvm.VAE(lvm.CategoricalEncoder(mlp(2, 4)), lvm.BernoulliEncoder(mlp(4, 2)), lvm.CategoricalPrior(4))
-    return lvm.StackedVAE(lvm.BernoulliEncoder(mlp(3, 2)), lvm.Decoder(mlp(2, 3), lvm.likelihoods.Bernoulli()), upper)
+    upper = lvm.VAE(
+        lvm.discrete.CategoricalEncoder(mlp(2, 4)),
+        lvm.discrete.BernoulliEncoder(mlp(4, 2)),
+        lvm.discrete.CategoricalPrior(4),
+    )
+    return lvm.StackedVAE(
+        lvm.discrete.BernoulliEncoder(mlp(3, 2)), lvm.Decoder(mlp(2, 3), lvm.likelihoods.Bernoulli()), upper
+    )
 
 
 def batch():
@@ -170,8 +181,8 @@ def test_runs_on_fake_devices(name):
 def test_compiles(name):
     decoder = lvm.Decoder(nn.Linear(2, 3), lvm.likelihoods.Bernoulli())
     parts = (
-        (lvm.CategoricalEncoder, lvm.CategoricalPrior)
+        (lvm.discrete.CategoricalEncoder, lvm.discrete.CategoricalPrior)
         if name in ("vimco", "relaxed")
-        else (lvm.BernoulliEncoder, lvm.BernoulliPrior)
+        else (lvm.discrete.BernoulliEncoder, lvm.discrete.BernoulliPrior)
     )
     assert_compiles(OBJECTIVES[name](lvm.VAE(parts[0](nn.Linear(3, 2)), decoder, parts[1](2))), batch()[0])

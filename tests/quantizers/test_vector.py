@@ -112,7 +112,7 @@ def test_a_dead_code_restarts_and_stays_near_the_data(update, dead, inputs):
     for step in range(60):
         quantizer(torch.randn(inputs, 1))
         assert step < 20 or quantizer.codebook.abs().max() < 5
-    assert lvm.code_usage(quantizer.eval()(torch.randn(2000, 1)).indices, dead + 1).usage == 1
+    assert lvm.quantizers.code_usage(quantizer.eval()(torch.randn(2000, 1)).indices, dead + 1).usage == 1
 
 
 @pytest.mark.parametrize("batch", [1, 5, 20])
@@ -132,7 +132,7 @@ def test_restarts_pass_over_a_flat_background():
 @pytest.mark.parametrize("update", UPDATES)
 def test_the_first_batch_fills_the_codebook_and_loading_does_not_repeat_that(update):
     quantizer, z = lvm.VectorQuantizer(16, 2, update=update), 50 + torch.randn(64, 2)
-    assert lvm.code_usage(quantizer(z).indices, 16).usage > 0.8
+    assert lvm.quantizers.code_usage(quantizer(z).indices, 16).usage > 0.8
     assert (quantizer.codebook - 50).abs().max() < 5
 
     loaded = lvm.VectorQuantizer(16, 2, update=update)
@@ -197,14 +197,16 @@ def test_a_stray_code_costs_the_others_no_precision():
 
 def test_usage_matches_scipy():
     indices = torch.randint(200, (3, 7, 5), dtype=torch.uint8)
-    counts, perplexity, usage = lvm.code_usage(indices, 300)
+    counts, perplexity, usage = lvm.quantizers.code_usage(indices, 300)
     expected = np.bincount(indices.flatten(), minlength=300)
     assert counts.tolist() == expected.tolist() and usage == pytest.approx(len(indices.unique()) / 300)
     assert perplexity == pytest.approx(np.exp(stats.entropy(expected)), rel=1e-5)
 
 
 def test_the_usage_plot_ranks_the_counts_and_keeps_names_as_text(tmp_path):
-    page = lvm.plot.code_usage({"$a^$": lvm.code_usage(torch.tensor([2, 0, 2, 2]), 4)}, tmp_path / "codes.png")
+    page = lvm.plot.code_usage(
+        {"$a^$": lvm.quantizers.code_usage(torch.tensor([2, 0, 2, 2]), 4)}, tmp_path / "codes.png"
+    )
     assert page.axes[0].patches[0].get_data().values.tolist() == [3, 1, 0, 0]
     assert page.axes[0].get_title() == "$a^$: 50% in use, perplexity 2" and (tmp_path / "codes.png").exists()
 

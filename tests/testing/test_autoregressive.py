@@ -37,11 +37,11 @@ def test_leaks_fail_both_checks(make, mode):
     model = lvm.Autoregressive(make(), (1, 2, 2), Bernoulli())
     with pytest.raises(AssertionError, match=f"Not causal in {mode} mode: the output for row 0, column 0"):
         check_causal(model.net, model.shape)
-    with pytest.raises(AssertionError, match=f"Not normalised in {mode} mode.*all 16 examples"):
+    with pytest.raises(AssertionError, match=f"Not normalized in {mode} mode.*all 16 examples"):
         check_normalized(model)
 
 
-def test_a_zero_initialised_output_layer_hides_no_leak():
+def test_a_zero_initialized_output_layer_hides_no_leak():
     net = network(mask="B")
     nn.init.zeros_(net[-1].weight)
     with pytest.raises(AssertionError, match="Not causal"):

@@ -33,8 +33,8 @@ RIGHT = {
     "normal": lambda: lvm.StandardNormal((2, 5, 5)),
     "mixture": lambda: lvm.MixturePrior(20, 5),
     "flow": lambda: shaken(lvm.FlowPrior(3, lvm.flows.autoregressive(3, hidden=(16,))), 0.2),
-    "chain": lambda: lvm.CorrelatedPrior((2, 2, 3), 0.9),
-    "sphere": lambda: lvm.SphericalPrior(5),
+    "chain": lambda: lvm.priors.CorrelatedPrior((2, 2, 3), 0.9),
+    "sphere": lambda: lvm.priors.SphericalPrior(5),
     "vamp": lambda: lvm.VampPrior(lvm.GaussianEncoder(MLP(6, [8], 4)), 6, 5, levels=2),
     "cauchy": lambda: Family(D.Cauchy, 20),
     "student": lambda: Family(lambda loc, scale: D.StudentT(torch.full_like(loc, 1.5), loc, scale)),
@@ -68,7 +68,7 @@ def test_right_encoders_and_decoders_pass():
     reports = [
         check_encoder(lvm.GaussianEncoder(MLP((1, 3, 3), [8], 6, context=2)), x, label, samples=6000),
         check_encoder(iaf, x, samples=6000),
-        check_encoder(lvm.VonMisesFisherEncoder(MLP((1, 3, 3), [8], 4), 4, kappa=7), x, samples=6000),
+        check_encoder(lvm.encoders.VonMisesFisherEncoder(MLP((1, 3, 3), [8], 4), 4, kappa=7), x, samples=6000),
         check_decoder(lvm.Decoder(MLP(3, [8], (1, 10, 10)), lvm.likelihoods.Bernoulli()), z, samples=6000),
         check_decoder(lvm.Decoder(MLP(3, [8], mixture.parameter_shape((3, 1, 2))), mixture), z, samples=6000),
     ]
@@ -102,9 +102,9 @@ class Summed(D.Normal):
 @pytest.mark.parametrize(
     ("make", "size", "fault"),
     [
-        (off_by(0.5 * math.log(2 * math.pi)), 50, "Normalisation"),
-        (off_by(0.05), 2, "Normalisation"),
-        (off_by(-0.1, D.Cauchy), 10, "Normalisation"),
+        (off_by(0.5 * math.log(2 * math.pi)), 50, "Normalization"),
+        (off_by(0.05), 2, "Normalization"),
+        (off_by(-0.1, D.Cauchy), 10, "Normalization"),
         (too_wide(1.1), 2, "Sampler"),
         (too_wide(0.5), 50, "Sampler"),
         (too_wide(1.3, D.Cauchy), 5, "Sampler"),
@@ -145,11 +145,11 @@ def test_wrong_encoders_and_decoders_fail_by_name():
         check_encoder(Family(lambda loc, scale: HalfCut(loc * scale, loc.exp())), torch.zeros(1, 4), samples=1000)
     with pytest.raises(AssertionError, match="others in its batch"):
         check_decoder(Family(lambda loc, scale: D.Normal(loc.flip(0), scale)), torch.randn(3, 4))
-    with pytest.raises(AssertionError, match="Normalisation"):
+    with pytest.raises(AssertionError, match="Normalization"):
         check_decoder(Family(lambda loc, scale: off_by(0.1, D.Bernoulli)(logits=loc * scale)), torch.zeros(1, 4))
 
 
 def test_it_says_so_where_it_cannot_decide():
     with pytest.warns(UserWarning, match="400 dimensions"):
-        report = check_prior(lvm.CorrelatedPrior(400, 0.9), samples=1500)
-    assert list(report.undecided) == ["normalisation and sampler"]
+        report = check_prior(lvm.priors.CorrelatedPrior(400, 0.9), samples=1500)
+    assert list(report.undecided) == ["normalization and sampler"]

@@ -79,7 +79,7 @@ def test_more_epochs_continue_on_the_new_schedule(tmp_path, capsys):
     assert train(Denoise(), out=tmp_path / "{id}", epochs=1).steps == 16
 
 
-def test_data_dependent_initialisation_does_not_run_again(tmp_path):
+def test_data_dependent_initialization_does_not_run_again(tmp_path):
     class Centred(Location):
         def __init__(self, offset):
             super().__init__()

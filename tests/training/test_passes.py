@@ -59,7 +59,7 @@ def test_every_model_runs_its_networks_in_bf16_and_its_probabilities_in_float32(
         objective, x, context = build(name)
         for module in objective.modules():
             module.register_forward_hook(lambda module, inputs, output: dtypes.add(getattr(output, "dtype", None)))
-        with lvm.mixed_precision(mixed):
+        with lvm.precision.mixed_precision(mixed):
             estimate = objective(x, context)
         estimate.loss.backward()
         return estimate.bound.mean()
@@ -71,7 +71,7 @@ def test_every_model_runs_its_networks_in_bf16_and_its_probabilities_in_float32(
 
 def test_evaluation_ignores_mixed_precision_and_tf32():
     model = vae()
-    with lvm.mixed_precision(), torch.autocast("cpu"):
+    with lvm.precision.mixed_precision(), torch.autocast("cpu"):
         inside = lvm.log_likelihood(model, PIXELS, 3)
     assert inside.values.equal(lvm.log_likelihood(model, PIXELS, 3).values)
     with full_precision(torch.device("cuda")):

@@ -33,7 +33,7 @@ class Autoregressive(nn.Module):
         latents: the shape of z, if the model is to be a decoder.
         cached: False samples by the plain loop, which takes a full pass for each value but accepts any network.
 
-    Example:
+    Examples:
         >>> import lvm
         >>> from lvm.nn.causal import MaskedConv2d
         >>> net = nn.Sequential(MaskedConv2d(1, 8, 5, "A"), nn.ReLU(), MaskedConv2d(8, 1, 3))

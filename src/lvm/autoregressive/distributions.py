@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import constraints
 
 from lvm.distributions import Pixels, log_density
+from lvm.distributions.base import Unvalidated
 from lvm.functional import repeat_batch
 from lvm.runtime import evaluating
 
@@ -56,14 +57,12 @@ class AutoregressivePixels(Pixels):
         return self._deferred.draw(sample_shape, temperature)
 
 
-class AutoregressiveValues(Distribution):
+class AutoregressiveValues(Unvalidated):
     """An autoregressive distribution over real numbers or unbounded counts. Its scores are differentiable in them."""
-
-    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
 
     def __init__(self, model: Any, inputs: dict[str, Tensor]) -> None:
         self._deferred = _Deferred(model, inputs)
-        super().__init__(self._deferred.batch_shape, torch.Size(model.shape), validate_args=False)
+        super().__init__(self._deferred.batch_shape, model.shape)
 
     @property
     def support(self) -> constraints.Constraint:

@@ -15,8 +15,8 @@ from lvm.autoregressive.likelihood import traits_of
 from lvm.nn.causal import MaskedConv2d
 from lvm.nn.causal.blocks import pointwise
 from lvm.nn.causal.probing import outline
-from lvm.nn.inputs import Shape, as_shape
-from lvm.runtime import dtype_of
+from lvm.nn.inputs import Shape, as_image_shape, as_shape
+from lvm.runtime import check_counts, dtype_of
 
 AnyLikelihood = Callable[[Tensor], Distribution]
 TrunkMaker = Callable[[int, int | None], nn.Module]
@@ -34,8 +34,7 @@ class Options(TypedDict, total=False):
 
 def layer_dilations(dilations: int | Sequence[int], layers: int) -> list[int]:
     """Return a dilation for each layer, repeating the given ones."""
-    if layers < 1:
-        raise ValueError(f"The number of layers must be at least 1, got {layers}.")
+    check_counts(layers=layers)
     return list(islice(cycle(as_shape(dilations)), layers))
 
 
@@ -105,9 +104,7 @@ class ImageModel(Autoregressive):
         embed: bool = False,
         input_dropout: float = 0.0,
     ) -> None:
-        shape = as_shape(shape)
-        if len(shape) != 3:
-            raise ValueError(f"{type(self).__name__} expects a shape (channels, height, width), got {shape}.")
+        shape = as_image_shape(shape)
         traits = traits_of(likelihood, shape)
         colours = shape[0] if not traits.couples_channels and (traits.discrete or shape[0] <= 3) else 1
         features = PixelFeatures(shape[0], traits.levels, max(channels // shape[0], 4) if embed else None)

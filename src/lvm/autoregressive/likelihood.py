@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, Independent, Normal
+from torch.distributions import Distribution, Normal
 
-from lvm.distributions import Pixels, is_discrete
+from lvm.distributions import Pixels, factors_of, is_discrete
 from lvm.likelihoods import Likelihood
 from lvm.protocols import levels_of
 from lvm.runtime import device_of, has_values, seeded, wide_dtype_of
@@ -81,7 +81,7 @@ def draw_at(distribution: Distribution, temperature: float) -> Tensor:
     """Draw once, with logits divided and scales multiplied by a temperature."""
     if isinstance(distribution, Pixels):
         return distribution.draw(torch.Size(), temperature)
-    factor = distribution.base_dist if type(distribution) is Independent else distribution
+    factor = factors_of(distribution)
     if type(factor) is Normal:
         return factor.loc + temperature * factor.scale * torch.randn_like(factor.loc)
     if temperature != 1:

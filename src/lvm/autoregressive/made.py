@@ -44,7 +44,7 @@ class MADE(Autoregressive):
         latents: the shape of z, if the model is to be a decoder.
         input_dropout: the share of earlier values that is hidden in training.
 
-    Example:
+    Examples:
         >>> import lvm
         >>> MADE(6, lvm.likelihoods.Gaussian("per-pixel"), [32]).sample(4).shape
         torch.Size([4, 6])

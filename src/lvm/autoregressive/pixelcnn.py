@@ -40,7 +40,7 @@ class PixelCNN(ImageModel):
         dilations: of the blocks, repeated as needed.
         options: ``context``, ``latents``, ``embed`` and ``input_dropout``, as for `ImageModel`.
 
-    Example:
+    Examples:
         >>> import lvm
         >>> model = PixelCNN((3, 5, 7), lvm.likelihoods.Categorical(4), channels=8, layers=2)
         >>> model.log_prob(model.sample(2)).shape
@@ -81,7 +81,7 @@ class GatedPixelCNN(ImageModel):
     The arguments are those of `PixelCNN`; ``layers`` counts the blocks after the first. Van den Oord et al. (2016),
     "Conditional Image Generation with PixelCNN Decoders".
 
-    Example:
+    Examples:
         >>> import lvm, torch
         >>> model = GatedPixelCNN((1, 5, 7), lvm.likelihoods.Bernoulli(), channels=8, layers=2, context=10)
         >>> model.sample(10, context=torch.arange(10)).shape

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from lvm.autoregressive.image import AnyLikelihood, ImageModel, Options, layer_dilations
 from lvm.autoregressive.pixelcnn_pp import EarlierPixels
 from lvm.nn.causal import CausalAttention, ShiftedBlock
+from lvm.runtime import check_counts
 
 _WAVES = 3  # octaves of sines and cosines that tell attention where a position is
 
@@ -82,8 +83,7 @@ class PixelSNAIL(ImageModel):
         dropout: float = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        if min(layers, convolutions, heads) < 1:
-            raise ValueError(f"Layers, convolutions and heads must be at least 1, got {layers, convolutions, heads}.")
+        check_counts(layers=layers, convolutions=convolutions, heads=heads)
         attended, located = heads * max(channels // (2 * heads), 4), channels + 4 * _WAVES
 
         def trunk(features: int, context: int | None) -> nn.Module:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lvm.bars import loading_bar
 from lvm.data.lazy import chunks, compute
 from lvm.data.mapped import Array, Joined
 from lvm.data.naming import Part
-from lvm.data.parallel import progress
 from lvm.data.pixels import Target, conform, to_bytes
 
 LAYOUTS = ("NCHW", "NHWC", "raw")
@@ -73,7 +73,7 @@ def _pieces(part: Part) -> dict[str, Array]:
 def _scan(array: Array) -> Iterator[np.ndarray]:
     """Yield all the values, a few rows at a time."""
     assert not isinstance(array, Joined)
-    with progress("Checking values", len(array)) as bar:
+    with loading_bar("Checking values", len(array)) as bar:
         for chunk in chunks(array.shape):
             yield (values := array[chunk])
             bar.update(len(values))

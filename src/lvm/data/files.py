@@ -15,11 +15,11 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from lvm.bars import loading_bar
 from lvm.data.cache import cached, check_room, stamps
 from lvm.data.lazy import is_large
 from lvm.data.mapped import Array, Header, Mapped
 from lvm.data.naming import Part, parse, split_named
-from lvm.data.parallel import progress
 
 IDX_NAME = re.compile(r"(?P<stem>.*(?:images|labels))[-._]idx\d[-._]u?byte(?:\.gz)?", re.IGNORECASE)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -71,7 +71,7 @@ def _unpacked(stream: IO[bytes], header: Header, path: Path, entry: str = "") ->
     def write(file: IO[bytes]) -> tuple[Header, dict[str, Any]]:
         check_room(file, header.nbytes, "unpacking it")
         stream.seek(start)
-        with progress(f"Unpacking {path.name}", header.nbytes) as bar:
+        with loading_bar(f"Unpacking {path.name}", header.nbytes) as bar:
             while block := stream.read(min(2**20, header.nbytes + 1 - file.tell())):
                 bar.update(file.write(block))
         return _check_length(header, file.tell()), {}

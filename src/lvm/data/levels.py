@@ -11,7 +11,7 @@ from lvm.runtime import has_values, widen
 def to_levels(x: Tensor, levels: int = 256) -> Tensor:
     """Return 8-bit intensities in 0..1 as uint8 levels 0..levels − 1, in the bins of ``Data.quantize``.
 
-    Example:
+    Examples:
         >>> to_levels(torch.tensor([0, 127, 128, 255]) / 255, 4)
         tensor([0, 1, 2, 3], dtype=torch.uint8)
     """
@@ -22,7 +22,7 @@ def to_levels(x: Tensor, levels: int = 256) -> Tensor:
 def binarize(x: Tensor) -> Tensor:
     """Return uint8 pixels that are 1 with probability x, drawn from torch's global generator.
 
-    Example:
+    Examples:
         >>> binarize(torch.tensor([0.0, 1.0]))
         tensor([0, 1], dtype=torch.uint8)
     """

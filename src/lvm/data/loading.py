@@ -43,7 +43,7 @@ def load(
         layout: "NCHW" or "NHWC" for an array whose axes are ambiguous, or "raw" to keep its shape and values.
         white: The value that becomes level 255, where the range is ambiguous. Larger values are clipped.
 
-    Example:
+    Examples:
         >>> load("fashion-mini").binarize().train
         Split(train: 5400 examples, shape=(1, 28, 28), levels=2)
     """

@@ -36,7 +36,7 @@ class Part(NamedTuple):
 def parse(name: str) -> tuple[str, str] | None:
     """Return the split and the role, x or y, that a name stands for, or None if it says neither or says more.
 
-    Example:
+    Examples:
         >>> parse("X_train"), parse("val_labels"), parse("imgs"), parse("test_tube")
         (('train', 'x'), ('valid', 'y'), ('unsplit', 'x'), None)
     """

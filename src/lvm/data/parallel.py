@@ -11,16 +11,10 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
+from lvm.bars import loading_bar
+
 Result = TypeVar("Result")
 MAX_WORKERS = 16
-
-
-def progress(label: str, total: int) -> Any:
-    """Return a bar that shows if the work takes over two seconds. A log file gets a line a minute."""
-    from tqdm.auto import tqdm
-
-    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(desc=label, total=total, unit="", unit_scale=True, delay=2, mininterval=0.1 if watched else 60)
 
 
 def each(
@@ -28,7 +22,7 @@ def each(
 ) -> Iterator[Result]:
     """Yield ``function(item)`` for each item. Of several ValueErrors, the first item's is raised."""
     jobs = [slice(start, start + per_job) for start in range(0, len(items), per_job)]
-    with progress(label, len(items)) as bar:
+    with loading_bar(label, len(items)) as bar:
         for results in (_spread if parallel else map)(partial(_run, function, items), jobs):
             if isinstance(results, ValueError):
                 raise results

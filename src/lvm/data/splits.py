@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from lvm.bars import loading_bar
 from lvm.data import fixed
 from lvm.data.lazy import Images, chunks, from_array, is_large, take, transform
 from lvm.data.levels import check_fewer, coarsen
 from lvm.data.mapped import Joined
-from lvm.data.parallel import progress
 
 _MEAN_EXAMPLES = 10_000
 
@@ -77,7 +77,7 @@ class Split(_Described, Dataset):
         return None if is_large(size) else size + (0 if self.labels is None else self.labels.nbytes)
 
     def to(self, device: torch.device | str) -> "Split":
-        """Return the split with its examples and labels on a device, where ``batch`` then slices and binarises.
+        """Return the split with its examples and labels on a device, where ``batch`` then slices and binarizes.
 
         A split of over 256 MiB is returned as it is, and its batches stay on the CPU.
         """
@@ -87,7 +87,7 @@ class Split(_Described, Dataset):
         return replace(self, _stored=self._stored[:].to(device), labels=labels)
 
     def batch(self, indices: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Return examples and labels. A binarised training split draws anew, from torch's global generator."""
+        """Return examples and labels. A binarized training split draws anew, from torch's global generator."""
         x = self._stored[indices]
         if self._grey_levels:
             x = torch.randint(self._grey_levels - 1, x.shape, dtype=torch.uint8, device=x.device).lt_(x)
@@ -95,7 +95,7 @@ class Split(_Described, Dataset):
 
     @cached_property
     def images(self) -> Images:
-        """All examples in the split's levels, lazy where large. For a binarised training split, one fixed draw."""
+        """All examples in the split's levels, lazy where large. For a binarized training split, one fixed draw."""
         return self._drawn(self._grey_levels) if self._grey_levels else self._stored
 
     @cached_property
@@ -105,7 +105,7 @@ class Split(_Described, Dataset):
         digest = hashlib.sha256(repr((tuple(images.shape), images.dtype, self.levels, self._grey_levels)).encode())
         if self.preprocessing["source"] == "sprites":  # the factors decide the images, and a few show the renderer
             images = images[:: len(self) // 64 + 1]
-        with progress("Fingerprinting", len(images)) as bar:
+        with loading_bar("Fingerprinting", len(images)) as bar:
             for chunk in chunks(images.shape):
                 digest.update((values := images[chunk].cpu().contiguous()).numpy().data)
                 bar.update(len(values))

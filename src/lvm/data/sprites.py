@@ -40,7 +40,7 @@ def _heart(u: np.ndarray, v: np.ndarray) -> np.ndarray:
 def render(factors: Any, size: int | tuple[int, int] = 64) -> Tensor:
     """Return binary images shaped (N, 1, H, W) for grid indices shaped (N, 5), in the order of ``FACTOR_NAMES``.
 
-    Example:
+    Examples:
         >>> render([[2, 5, 0, 16, 16]], size=32).shape  # a large upright heart in the middle
         torch.Size([1, 1, 32, 32])
     """

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Categorical, Distribution, Independent, MixtureSameFamily, constraints
+from torch.distributions import Categorical, Distribution, Independent, MixtureSameFamily
 
+from lvm.distributions.base import Unvalidated
 from lvm.distributions.operations import as_normal
 
 
 class Mixture(MixtureSameFamily):
-    """A mixture of the distributions along the first axis of ``components``, with unnormalised log-weights."""
+    """A mixture of the distributions along the first axis of ``components``, with unnormalized log-weights."""
 
     def __init__(self, logits: Tensor, components: Distribution) -> None:
         if len(components.batch_shape) > 1:
@@ -32,7 +32,7 @@ class Mixture(MixtureSameFamily):
         return (log_probs.to(normal.loc.dtype) + self.mixture_distribution.logits).logsumexp(-1)
 
 
-class GaussianChain(Distribution):
+class GaussianChain(Unvalidated):
     """Unit-variance AR(1) chains: z_1 ~ N(0, 1) and z_t ~ N(α z_{t−1}, 1 − α²).
 
     Args:
@@ -41,16 +41,10 @@ class GaussianChain(Distribution):
         correlation: α.
     """
 
-    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
-
     def __init__(self, like: Tensor, correlation: float) -> None:
-        super().__init__(torch.Size(), like.shape, validate_args=False)
+        super().__init__((), like.shape)
         self.like, self.correlation, self.innovation = like, correlation, 1 - correlation**2
         self.chains = len(like) if like.ndim > 1 else 1
-
-    @property
-    def support(self) -> constraints.Constraint:
-        return constraints.independent(constraints.real, self.like.ndim)
 
     def _by_chain(self, value: Tensor) -> Tensor:
         return value.flatten(-self.like.ndim).unflatten(-1, (self.chains, -1))

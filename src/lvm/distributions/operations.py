@@ -19,7 +19,7 @@ _checked_once: WeakSet[Any] = WeakSet()
 
 
 def diagonal_normal(loc: Tensor, scale: Tensor, batch_axes: int = 1) -> Distribution:
-    """Return a factorised Gaussian whose ``log_prob`` sums all but the first ``batch_axes`` axes."""
+    """Return a factorized Gaussian whose ``log_prob`` sums all but the first ``batch_axes`` axes."""
     return Independent(Normal(loc, scale, validate_args=False), loc.ndim - batch_axes, validate_args=False)
 
 
@@ -28,7 +28,8 @@ def shape_of(distribution: Distribution) -> tuple[int, ...]:
     return (*distribution.batch_shape, *distribution.event_shape)
 
 
-def _factor(distribution: Distribution) -> Distribution:
+def factors_of(distribution: Distribution) -> Distribution:
+    """Return the distribution inside any ``Independent`` wrappers."""
     while type(distribution) is Independent:
         distribution = distribution.base_dist
     return distribution
@@ -159,7 +160,7 @@ def _checked_log_prob(distribution: Distribution, value: Tensor, part: str, batc
             check_pixels(value, 2)
         fix = "lvm.to_levels turns floats in 0..1 into whole levels. " if factor.is_discrete else ""
         raise ValueError(
-            f"The support of the {part}'s {type(_factor(distribution)).__name__} is {factor}, but it got values "
+            f"The support of the {part}'s {type(factors_of(distribution)).__name__} is {factor}, but it got values "
             f"outside that, among {value.min().item():g} to {value.max().item():g}. {fix}"
             "Use a distribution that covers them."
         )
@@ -180,7 +181,7 @@ def _per_example(log_prob: Tensor, value: Tensor, part: str, batch_axes: int) ->
 
 
 def draw(distribution: Distribution, samples: int, part: str) -> tuple[Tensor, Tensor]:
-    """Return draws shaped (samples, batch, ...), reparameterised where possible, and their (samples, batch) scores.
+    """Return draws shaped (samples, batch, ...), reparameterized where possible, and their (samples, batch) scores.
 
     A distribution with ``rsample_and_log_prob``, such as a flow, gives both in one pass.
     """
@@ -201,25 +202,25 @@ def scores_slowly(distribution: Distribution) -> bool:
 
 
 def log_density_by_dimension(distribution: Distribution, value: Tensor) -> Tensor | None:
-    """Return a score for each element of ``value``, or None unless the distribution is factorised."""
-    factor = _factor(distribution)
+    """Return a score for each element of ``value``, or None unless the distribution is factorized."""
+    factor = factors_of(distribution)
     return None if factor.event_shape else factor.log_prob(value)
 
 
 def as_normal(distribution: Distribution) -> Normal | None:
     """Return the factors of a diagonal Gaussian, or None for anything else, a subclass included."""
-    factor = _factor(distribution)
+    factor = factors_of(distribution)
     return factor if type(factor) is Normal else None
 
 
 def closed_form_kl(posterior: Distribution, prior: Distribution, samples: int, batch: int) -> Tensor | None:
-    """Return KL(posterior ‖ prior) shaped (samples, batch, ...), by dimension where both factorise, or else None.
+    """Return KL(posterior ‖ prior) shaped (samples, batch, ...), by dimension where both factorize, or else None.
 
     The formula is the prior's ``kl_from(posterior)``, if it has that, or else the one that torch has for exactly these
     two classes, since a subclass may have another density. The posterior's first axis is batch or samples × batch;
     the prior is unbatched, or its first axis is samples × batch.
     """
-    q, p = _factor(posterior), _factor(prior)
+    q, p = factors_of(posterior), factors_of(prior)
     if len(shape_of(p)) == len(shape_of(q)) and shape_of(p) != shape_of(q):  # p is repeated for each sample; q is not
         if type(q) is not Normal or type(p) is not Normal:
             return None
@@ -243,7 +244,7 @@ def _registered_kl(q: Distribution, p: Distribution) -> Tensor | None:
 
 def mean_of(distribution: Distribution) -> Tensor | None:
     """Return the mean, or None for a distribution that gives none. That of a categorical is its mean index."""
-    factor = _factor(distribution)
+    factor = factors_of(distribution)
     if isinstance(factor, Categorical):
         return (factor.probs * torch.arange(factor.probs.shape[-1], device=factor.probs.device)).sum(-1)
     try:

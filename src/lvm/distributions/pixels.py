@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import constraints
 from torch.nn import functional as F
 
+from lvm.distributions.base import Unvalidated
 from lvm.functional import repeat_batch, sum_trailing
 from lvm.runtime import free_to_read, widen
 
@@ -33,7 +34,7 @@ def check_pixels(x: Tensor, levels: int) -> None:
     if not x.isfinite().all():
         problem = "values that are not finite. Remove them from the data."
     elif low < 0:
-        problem = f"values down to {low:g}. Leave out any normalisation: the likelihood rescales by itself."
+        problem = f"values down to {low:g}. Leave out any normalization: the likelihood rescales by itself."
     elif not whole:
         convert = "lvm.binarize(x)" if levels == 2 else f"lvm.to_levels(x, {levels})"
         problem = f"fractions from {low:g} to {high:g}. Use {convert} on floats in 0..1, such as ToTensor gives."
@@ -52,7 +53,7 @@ def draw_index(logits: Tensor, sample_shape: Sequence[int] = ()) -> Tensor:
     return (cdf[..., :-1] <= uniform * cdf[..., -1:]).sum(-1)
 
 
-class Pixels(Distribution):
+class Pixels(Unvalidated):
     """A distribution over whole examples of integer levels. A subclass gives `log_mass` and `draw`.
 
     Args:
@@ -61,10 +62,8 @@ class Pixels(Distribution):
         levels: the number of levels.
     """
 
-    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
-
     def __init__(self, batch_shape: Sequence[int], event_shape: Sequence[int], levels: int) -> None:
-        super().__init__(torch.Size(batch_shape), torch.Size(event_shape), validate_args=False)
+        super().__init__(batch_shape, event_shape)
         self.levels = levels
 
     @property

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 from torch.nn import functional as F
+
+from lvm.distributions.base import Unvalidated
 
 _CELLS = 8192
 
@@ -58,7 +60,7 @@ def tabulate(dimensions: int, kappa: float) -> tuple[Spread, list[float]]:
     return Spread(kappa, log_peak, rate, widest), [0.0, *(mass / total for mass in accumulate(masses))]
 
 
-class VonMisesFisher(Distribution):
+class VonMisesFisher(Unvalidated):
     """A density proportional to exp(κ μ·z), with one κ for the whole batch. It gives no mean, which is off the sphere.
 
     Args:
@@ -67,12 +69,11 @@ class VonMisesFisher(Distribution):
         cdf: from `tabulate`, as a tensor.
     """
 
-    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
     support = sphere
     has_rsample = True
 
     def __init__(self, direction: Tensor, spread: Spread, cdf: Tensor) -> None:
-        super().__init__(direction.shape[:-1], direction.shape[-1:], validate_args=False)
+        super().__init__(direction.shape[:-1], direction.shape[-1:])
         self.direction, self.spread, self._cdf = direction, spread, cdf
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -88,14 +89,13 @@ class VonMisesFisher(Distribution):
         return F.normalize(angle.cos() * self.direction + angle.sin() * tangent, dim=-1)
 
 
-class UniformOnSphere(Distribution):
+class UniformOnSphere(Unvalidated):
     """The uniform distribution, over unit vectors with the length, dtype and device of ``like``."""
 
-    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
     support = sphere
 
     def __init__(self, like: Tensor) -> None:
-        super().__init__(torch.Size(), like.shape, validate_args=False)
+        super().__init__((), like.shape)
         self.like = like
 
     def log_prob(self, value: Tensor) -> Tensor:

@@ -1,23 +1,24 @@
 """Measuring a trained model. Nothing here changes the model or torch's random state."""
 
+from lvm.evaluation.amortization import AmortizationGap, amortization_gap
 from lvm.evaluation.annealing import Bracket, annealed_log_likelihood, bidirectional_monte_carlo
 from lvm.evaluation.baseline import independent_pixels
 from lvm.evaluation.disentanglement import beta_vae_metric, embeddings, factor_information, mutual_information_gap
 from lvm.evaluation.enumeration import enumerated_log_likelihood
 from lvm.evaluation.information import Information, encoder_information, mutual_information
 from lvm.evaluation.likelihood import LogLikelihood, log_likelihood
-from lvm.evaluation.local import AmortisationGap, LocalPosterior, amortisation_gap, local_posterior
+from lvm.evaluation.local import LocalPosterior, local_posterior
 from lvm.evaluation.usage import LayerUsage, activity, latent_usage
 
 __all__ = [
-    "AmortisationGap",
+    "AmortizationGap",
     "Bracket",
     "Information",
     "LayerUsage",
     "LocalPosterior",
     "LogLikelihood",
     "activity",
-    "amortisation_gap",
+    "amortization_gap",
     "annealed_log_likelihood",
     "beta_vae_metric",
     "bidirectional_monte_carlo",

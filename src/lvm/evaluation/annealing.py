@@ -11,10 +11,10 @@ from lvm.batching import Examples
 from lvm.evaluation.hamiltonian import Chains, Path, Start
 from lvm.evaluation.latents import differentiating, flatten
 from lvm.evaluation.likelihood import LogLikelihood, Tally, WeightSum
-from lvm.evaluation.proposals import require_latents, sampler
+from lvm.evaluation.proposals import one_draw, require_latents
 from lvm.evaluation.sweep import sweep
 from lvm.parts import check_context
-from lvm.runtime import device_of
+from lvm.runtime import check_counts, device_of
 
 _ACCEPTANCE = 0.65
 _WARM_UP = 12  # moves of the pilot before it leaves the start
@@ -25,16 +25,12 @@ class _Annealer:
     """The schedule and the moves of one job, and its count of accepted moves."""
 
     def __init__(self, model: nn.Module, steps: int, chains: int, start: Start, leapfrogs: int) -> None:
-        for name, count in (("steps", steps), ("chains", chains), ("leapfrogs", leapfrogs)):
-            if not isinstance(count, int) or count < 1:
-                raise ValueError(f"{name} must be a whole number from 1 up, got {count!r}.")
+        check_counts(steps=steps, chains=chains, leapfrogs=leapfrogs)
         if start not in ("encoder", "prior"):
             raise ValueError(f"Annealing starts from 'encoder' or 'prior', got {start!r}.")
-        self.model, self.steps, self.chains, self.start, self.leapfrogs = model, steps, chains, start, leapfrogs
+        self.steps, self.chains, self.start, self.leapfrogs = steps, chains, start, leapfrogs
+        self.probe = one_draw(model, start)
         self.accepted, self.moves = {False: 0.0, True: 0.0}, {False: 0, True: 0}
-
-    def probe(self, x: Tensor, context: Tensor | None) -> None:
-        sampler(self.model, self.start, x, context)(1)
 
     def beta(self, time: float) -> float:
         """Map 0..1 onto 0..1: slowly at both ends from the encoder, and slowly at first from the much broader prior."""
@@ -164,8 +160,7 @@ def bidirectional_monte_carlo(
     The other arguments are those of `annealed_log_likelihood`.
     """
     require_latents(model, "Bidirectional Monte Carlo", "simulate")
-    if not isinstance(examples, int) or examples < 1:
-        raise ValueError(f"examples must be how many to simulate, a whole number from 1 up, got {examples!r}.")
+    check_counts(examples=examples)
     check_context(model, context, examples)
     annealer, lower, upper = _Annealer(model, steps, chains, start, leapfrogs), Tally(model), Tally(model)
     simulated = []

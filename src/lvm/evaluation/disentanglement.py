@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from lvm.batching import Examples
 from lvm.evaluation.sweep import measuring, sweep
 from lvm.models import TopDownVAE
+from lvm.runtime import check_counts
 
 Table = Tensor | np.ndarray
 
@@ -58,7 +59,7 @@ def mutual_information_gap(codes: Table, factors: Table, bins: int = 20) -> floa
     histograms of Locatello et al. (2019), "Challenging Common Assumptions in the Unsupervised Learning of Disentangled
     Representations". With a single dimension, the second largest is 0.
 
-    Example:
+    Examples:
         >>> factors = torch.cartesian_prod(torch.arange(10), torch.arange(10))
         >>> round(mutual_information_gap(0.3 * factors.flip(1), factors), 6)
         1.0
@@ -78,8 +79,7 @@ def beta_vae_metric(codes: Table, factors: Table, pairs: int = 64, points: int =
         points: how many to make for each factor, from each half.
         seed: decides the halves and the pairs.
     """
-    if pairs < 1 or points < 1:
-        raise ValueError(f"pairs and points must each be at least 1, got {pairs} and {points}.")
+    check_counts(pairs=pairs, points=points)
     codes, columns = _checked(codes, factors)
     if len(columns) < 2:
         raise ValueError("The β-VAE metric tells factors apart, so it needs at least 2 that vary, got 1.")

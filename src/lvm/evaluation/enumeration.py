@@ -28,7 +28,7 @@ def enumerated_log_likelihood(
     Args:
         model: one whose priors each state a finite support: binary, one-hot, or a range of whole numbers.
         data: a split, a tensor, a pair (examples, contexts), a data set or a loader.
-        seed: fixes only the data's own noise, such as dynamic binarisation.
+        seed: fixes only the data's own noise, such as dynamic binarization.
         progress: whether a long job shows a bar on a terminal.
     """
     require_latents(model, "Enumeration")
@@ -58,7 +58,7 @@ def _check_mass(log_mass: Tensor, states: int) -> None:
     if (wrong := log_mass.abs() > 1e-3).any():
         raise ValueError(
             f"The prior's probabilities of the {states:,} states sum to {log_mass[wrong][0].exp():.4g}, not to 1. It "
-            "must be normalised, with one support for all contexts and upper latents. Otherwise use lvm.log_likelihood."
+            "must be normalized, with one support for all contexts and upper latents. Otherwise use lvm.log_likelihood."
         )
 
 

@@ -1,24 +1,19 @@
-"""Variational inference for each example by itself, and the amortisation gap that it shows."""
+"""Variational inference for each example by itself."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lvm.batching import Examples
 from lvm.distributions import discrete_width
 from lvm.distributions.pixels import draw_index
 from lvm.evaluation.latents import Choices, choices_of, constraint_of, differentiating, survey
-from lvm.evaluation.likelihood import LogLikelihood, Tally, WeightSum
 from lvm.evaluation.proposals import require_latents, sampler
-from lvm.evaluation.sweep import sweep
 from lvm.functional import sum_trailing
 from lvm.protocols import Inference
 
-_SAMPLES = 8  # for each example in each step
+SAMPLES = 8  # for each example in each step
 
 
 class _Adam:
@@ -141,7 +136,7 @@ class LocalPosterior:
         joint = self.model.score_joint(self.x, latents, self.context)
         return Inference(latents, joint.log_likelihood, joint.log_prior, log_q)
 
-    def optimise(self, steps: int, counts: list[int], lr: float) -> None:
+    def optimize(self, steps: int, counts: list[int], lr: float) -> None:
         """Climb each example's ELBO, and keep the mean of the second half of the way, which has less noise."""
         means = [layer.parameter.clone() for layer in self.layers]
         for step in range(steps):
@@ -150,6 +145,12 @@ class LocalPosterior:
                 mean.lerp_(layer.parameter, 1 / max(step + 1 - steps // 2, 1))
         for mean, layer in zip(means, self.layers, strict=True):
             layer.parameter = mean
+
+    def prune(self, draws: int) -> None:
+        """All but drop the discrete values that are too rare for so many draws to have judged."""
+        for layer in self.layers:
+            if isinstance(layer, _Finite):
+                layer.prune(draws)
 
     def _step(self, counts: list[int], rate: float, explore: bool) -> None:
         free = [layer.parameter.requires_grad_() for layer in self.layers if isinstance(layer, _Real)]
@@ -169,7 +170,8 @@ class LocalPosterior:
                 layer.update(z, log_weights, rate, explore)
 
 
-def _check(model: nn.Module, steps: int, samples: int, lr: float) -> None:
+def check_local(model: nn.Module, steps: int, samples: int, lr: float) -> None:
+    """Refuse a model or settings that per-example inference cannot take."""
     require_latents(model, "Per-example inference")
     if not (isinstance(steps, int) and steps >= 1 and isinstance(samples, int) and samples >= 2 and 0 < lr < math.inf):
         raise ValueError(f"Expected at least 1 step, 2 samples and an lr above 0, got {steps}, {samples} and {lr}.")
@@ -181,7 +183,7 @@ def local_posterior(
     context: Tensor | None = None,
     *,
     steps: int = 300,
-    samples: int = _SAMPLES,
+    samples: int = SAMPLES,
     lr: float = 0.3,
     seed: int = 0,
 ) -> LocalPosterior:
@@ -191,97 +193,13 @@ def local_posterior(
         model: a model whose layers are real and unconstrained, or have finitely many values.
         x: the batch, on the model's device.
         context: its context, if the model is conditional.
-        steps: of the optimiser.
+        steps: of the optimizer.
         samples: for each example in each step.
         lr: the first learning rate, in standard deviations or in logits. It falls linearly to 0.
         seed: fixes the noise, without touching torch's own random state.
     """
-    _check(model, steps, samples, lr)
+    check_local(model, steps, samples, lr)
     with differentiating(model, seed):
         posterior = LocalPosterior(model, x, context, samples)
-        posterior.optimise(steps, [samples], lr)
+        posterior.optimize(steps, [samples], lr)
     return posterior
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class AmortisationGap:
-    """Three lower bounds on each example's log p(x), from the loosest to the tightest."""
-
-    amortised: LogLikelihood
-    """The ELBO of the encoder."""
-    local: LogLikelihood
-    """The ELBO of a posterior fitted to the example, or of the encoder where that stays better."""
-    likelihood: LogLikelihood
-    """Importance sampling from the same posterior. Its lead over ``local`` is what the family cannot reach."""
-
-    @property
-    def gap(self) -> float:
-        """The mean nats that the encoder loses by serving all examples. A better optimiser could only find more."""
-        return self.local.mean - self.amortised.mean
-
-    @property
-    def stderr(self) -> float:
-        """The standard error of ``gap``."""
-        return replace(self.local, values=self.local.values - self.amortised.values).stderr
-
-    def __repr__(self) -> str:
-        return (
-            f"Amortisation gap {self.gap:.2f} ± {self.stderr:.2f} nats: ELBO {self.amortised.mean:.2f} by the encoder, "
-            f"{self.local.mean:.2f} by example; likelihood bound {self.likelihood.mean:.2f}"
-        )
-
-
-def amortisation_gap(
-    model: nn.Module,
-    data: Examples,
-    samples: int = 1000,
-    seed: int = 0,
-    *,
-    steps: int = 300,
-    lr: float = 0.3,
-    progress: bool = True,
-) -> AmortisationGap:
-    """Measure how much higher the ELBO gets when q is fitted to each example, as `local_posterior` does.
-
-    Cremer, Li and Duvenaud (2018), "Inference Suboptimality in Variational Autoencoders".
-
-    Args:
-        data: a split, a tensor, a pair (examples, contexts), a data set or a loader.
-        samples: fresh draws for each reported bound, so that fitting to noise cannot raise it.
-        progress: whether a long job shows a bar on a terminal.
-    """
-    _check(model, steps, samples, lr)
-    amortised, local, likelihood = Tally(model), Tally(model), Tally(model)
-
-    def probe(x: Tensor, context: Tensor | None) -> None:
-        sampler(model, "encoder", x, context)(1)
-
-    with differentiating(model, seed):
-        for x, context, counts in sweep(model, data, _SAMPLES, probe, "inference" if progress else None):
-            posterior, at_once = LocalPosterior(model, x, context, counts[0]), counts[0]
-            posterior.optimise(steps, counts, lr)
-            for layer in posterior.layers:
-                if isinstance(layer, _Finite):
-                    layer.prune(steps * _SAMPLES)
-            draws = (sampler(model, "encoder", x, context), posterior.infer)
-            old, new = (_bounds(draw, samples, at_once) for draw in draws)
-            trial = [_bounds(draw, math.ceil(samples / 4), at_once)[0] for draw in draws]  # on draws of its own
-            elbo, *estimate = new.where(trial[1] > trial[0], old)
-            amortised.add(x, posterior.width, old[0])
-            local.add(x, posterior.width, elbo)
-            likelihood.add(x, posterior.width, *estimate)
-    return AmortisationGap(
-        amortised.result("ELBO of the encoder"),
-        local.result(f"ELBO after {steps:,} steps on each example"),
-        likelihood.result(f"bound from {samples:,} importance samples of each example's own posterior"),
-    )
-
-
-def _bounds(draw: Callable[[int], Any], samples: int, at_once: int) -> Tensor:
-    """Return each example's ELBO, importance-weighted bound and effective sample size, stacked."""
-    weights, total = WeightSum(), torch.zeros(())
-    for done in range(0, samples, at_once):
-        log_weights = draw(min(at_once, samples - done)).log_weights
-        weights.add(log_weights)
-        total = total + log_weights.sum(0)
-    return torch.stack([total / samples, weights.log_mean, weights.effective_size])

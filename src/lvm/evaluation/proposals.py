@@ -8,8 +8,8 @@ from torch.distributions import Distribution
 
 from lvm.distributions import check_spaces, draw, log_density
 from lvm.functional import repeat_batch
-from lvm.parts import distribution_from, widen_pixels
-from lvm.protocols import Inference, Joint, LatentModel, Layers, Proposal, takes_context
+from lvm.parts import context_for, distribution_from, widen_pixels
+from lvm.protocols import Inference, Joint, LatentModel, Layers, Proposal
 
 Source = Literal["encoder", "prior"] | Distribution | nn.Module | Callable[..., Distribution]
 """The model's q or p(z); one distribution over z; a part or function from x to one; or another model, for its q."""
@@ -63,7 +63,7 @@ def sampler(model: Any, source: Source, x: Tensor, context: Tensor | None) -> Sa
         return lambda samples: _from_prior(model, x, context, samples)
     owner: Any = model if source == "encoder" else source
     if isinstance(owner, LatentModel):
-        given = context if takes_context(owner) else None
+        given = context_for(owner, context)
         encoding = owner.observe(x, given)
         return lambda samples: weigh(model, x, context, owner.propose(encoding, samples, given))
     if not (isinstance(owner, Distribution) or callable(owner)):
@@ -82,6 +82,11 @@ def sampler(model: Any, source: Source, x: Tensor, context: Tensor | None) -> Sa
     if (layers := len(sampler(model, "encoder", x[:1], context if context is None else context[:1])(1).latents)) > 1:
         raise ValueError(f"The model has {layers} layers of latents, so a proposal must be a model with as many.")
     return one_layer
+
+
+def one_draw(model: Any, source: Source) -> Callable[[Tensor, Tensor | None], Weighted]:
+    """Return a function that draws and weighs one latent for each example: what `sweep` sizes its pieces by."""
+    return lambda x, context: sampler(model, source, x, context)(1)
 
 
 def _from_prior(model: Any, x: Tensor, context: Tensor | None, samples: int) -> Weighted:

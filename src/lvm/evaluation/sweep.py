@@ -14,7 +14,7 @@ from lvm.batching import Batch, Examples, as_source, batches, check_levels, for_
 from lvm.distributions import check_pixels
 from lvm.precision import full_precision
 from lvm.protocols import levels_of
-from lvm.runtime import device_of, evaluating, seeded
+from lvm.runtime import check_counts, device_of, evaluating, seeded
 
 _READ = 256  # examples read from the data at a time
 
@@ -71,8 +71,7 @@ def sweep(
             own first sample serves, and the first example comes alone, with numbers that can be read only once.
         label: of the progress bar, which shows on a terminal once a second has passed. None hides it.
     """
-    if not isinstance(samples, int) or samples < 1:
-        raise ValueError(f"The number of samples must be a whole number from 1 up, got {samples!r}.")
+    check_counts(samples=samples)
     check_levels(model, data)
     stream = (_checked(model, batch) for batch in batches(data, _READ))
     first = next(stream, None)

@@ -25,7 +25,7 @@ class LayerUsage:
     kl: float
     """The layer's KL in nats: its rate."""
     kl_by_dimension: Tensor | None
-    """Shaped like one latent, and summing to ``kl``. None unless both prior and posterior factorise."""
+    """Shaped like one latent, and summing to ``kl``. None unless both prior and posterior factorize."""
     activity: Tensor
     """Var_x(E_q[z | x]), shaped like one latent."""
 

@@ -67,7 +67,7 @@ class Experiment:
     def form(self) -> str:
         """How the pixels were prepared, in words. Scores under different forms cannot be compared."""
         if self.data.levels == 2:
-            return "dynamically binarised" if self.data.preprocessing["binarization"] else "binary"
+            return "dynamically binarized" if self.data.preprocessing["binarization"] else "binary"
         return "real-valued" if self.data.levels is None else f"{self.data.levels} levels"
 
     @property

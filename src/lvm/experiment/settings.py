@@ -20,7 +20,7 @@ class Settings:
     default_steps: ClassVar[int] = 1000
     """How long to train if neither --epochs nor --steps is given, so that the time does not depend on the data."""
     binarize_grey: ClassVar[bool] = True
-    """Whether grey data is binarised if --levels is not given."""
+    """Whether grey data is binarized if --levels is not given."""
 
     data: str = "fashion-mini"
     """A name (fashion-mini, sprites, mnist, fashion-mnist, cifar10, svhn, omniglot), or a path to your own."""
@@ -31,7 +31,7 @@ class Settings:
     white: float | None = None
     """The value that becomes level 255, where the range is ambiguous."""
     levels: int | None = None
-    """Levels of each pixel. By default colour keeps its 256, and most examples binarise grey data (2)."""
+    """Levels of each pixel. By default colour keeps its 256, and most examples binarize grey data (2)."""
     out: Path | None = None
     """The run folder. By default one under runs/, named after the example and the run's identity."""
     epochs: int | None = None

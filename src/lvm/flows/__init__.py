@@ -1,4 +1,4 @@
-"""Normalising flows: invertible maps with known log-determinants."""
+"""Normalizing flows: invertible maps with known log-determinants."""
 
 from lvm.flows.affine import AffineAutoregressive, AffineCoupling, autoregressive, coupling
 from lvm.flows.base import Bijection, Chain, Transformed

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution
 
 from lvm.distributions import shape_of
+from lvm.distributions.base import Unvalidated
 from lvm.functional import repeat_batch
 
 
@@ -51,7 +52,7 @@ def _apply(functions: list[Any], x: Tensor, context: Tensor | None) -> tuple[Ten
     return x, total
 
 
-class Transformed(Distribution):
+class Transformed(Unvalidated):
     """Noise from a base distribution, sent through a bijection. The bijection sees one batch axis, never two.
 
     Args:
@@ -62,17 +63,12 @@ class Transformed(Distribution):
             noise, as suits a prior or a model of data.
     """
 
-    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
     has_rsample = True
 
     def __init__(self, base: Distribution, flow: Bijection, context: Tensor | None, *, forward_samples: bool) -> None:
-        super().__init__(base.batch_shape, base.event_shape, validate_args=False)
+        super().__init__(base.batch_shape, base.event_shape)
         self.base, self.flow, self.context, self.forward_samples = base, flow, context, forward_samples
         self.slow_log_prob = forward_samples and flow.slow_inverse
-
-    @property
-    def support(self) -> constraints.Constraint:
-        return constraints.independent(constraints.real, len(self.event_shape))
 
     def _map(self, x: Tensor, to_values: bool) -> tuple[Tensor, Tensor]:
         """Return the mapped tensor, and log-determinants shaped like its leading axes."""

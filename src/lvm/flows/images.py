@@ -14,7 +14,7 @@ from lvm.flows.base import Bijection, Chain
 from lvm.flows.logistic import MixtureCDF
 from lvm.functional import sum_trailing
 from lvm.nn.conv import halved
-from lvm.nn.inputs import Context, Shape, as_shape, check_input
+from lvm.nn.inputs import Context, Shape, as_image_shape, check_input
 from lvm.precision import network_precision
 from lvm.runtime import widen
 
@@ -76,7 +76,7 @@ class MixtureCoupling(Bijection):
         context: Shape | None = None,
     ) -> None:
         super().__init__()
-        self.shape, self.components = _image_shape(shape), components
+        self.shape, self.components = as_image_shape(shape), components
         folded = range(4 * self.shape[0])
         if not set() < set(changed) < set(folded) or len(set(changed)) < len(changed):
             raise ValueError(f"Expected some but not all of the channels 0..{folded[-1]}, each once, got {changed}.")
@@ -139,19 +139,13 @@ class MixtureCoupling(Bijection):
         return self._join(planes, x, log_slope - a)
 
 
-def _image_shape(shape: Shape) -> tuple[int, ...]:
-    if len(as_shape(shape)) != 3:
-        raise ValueError(f"An image flow needs a shape (channels, height, width), got {shape}.")
-    return as_shape(shape)
-
-
 def halves(colours: int, couplings: int) -> list[list[int]]:
     """Return the folded channels that each coupling changes.
 
     Couplings come in pairs that change a half and then the rest. A checkerboard pair is followed by two channel pairs,
     which split along rows and along columns, and between colours by successive bits of the colour's number.
 
-    Example:
+    Examples:
         >>> halves(1, 6)
         [[0, 3], [1, 2], [0, 1], [2, 3], [0, 2], [1, 3]]
     """
@@ -171,5 +165,5 @@ def image_flow(
     """Return a chain of `MixtureCoupling`s over the checkerboard and channel splits of `halves`."""
     if couplings < 2:
         raise ValueError(f"An image flow needs at least 2 couplings to reach every pixel, got {couplings}.")
-    splits = halves(_image_shape(shape)[0], couplings)
+    splits = halves(as_image_shape(shape)[0], couplings)
     return Chain(*(MixtureCoupling(shape, changed, channels, blocks, components, context) for changed in splits))

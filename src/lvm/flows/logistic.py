@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
 from torch.nn import functional as F
 
+from lvm.distributions.base import Unvalidated
 from lvm.flows.base import Bijection
 from lvm.functional import sum_trailing
 from lvm.runtime import free_to_read, widen
@@ -18,7 +18,7 @@ def _log_sigmoid_slope(x: Tensor) -> Tensor:
     return F.logsigmoid(x) + F.logsigmoid(-x)
 
 
-class StandardLogistic(Distribution):
+class StandardLogistic(Unvalidated):
     """Independent values whose sigmoids are uniform on 0..1.
 
     Args:
@@ -26,16 +26,11 @@ class StandardLogistic(Distribution):
         batch_axes: how many of its leading axes ``log_prob`` keeps.
     """
 
-    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
     has_rsample = True
 
     def __init__(self, like: Tensor, batch_axes: int = 1) -> None:
-        super().__init__(like.shape[:batch_axes], like.shape[batch_axes:], validate_args=False)
+        super().__init__(like.shape[:batch_axes], like.shape[batch_axes:])
         self.like = widen(like)
-
-    @property
-    def support(self) -> constraints.Constraint:
-        return constraints.independent(constraints.real, len(self.event_shape))
 
     @property
     def mean(self) -> Tensor:
@@ -56,7 +51,7 @@ class Logit(Bijection):
     The margin keeps 0 and 1 finite. A value beyond it raises on the CPU, and gives NaN where reading would stall.
     Dinh, Sohl-Dickstein and Bengio (2017), "Density Estimation Using Real NVP".
 
-    Example:
+    Examples:
         >>> y, log_det = Logit(0.5)(torch.tensor([[0.0, 0.5, 1.0]]))
         >>> y.exp()
         tensor([[0.3333, 1.0000, 3.0000]])
@@ -94,7 +89,7 @@ class MixtureCDF(NamedTuple):
 
     Each field has the components on axis 1, and is otherwise shaped like x.
 
-    Example:
+    Examples:
         >>> cdf = MixtureCDF(torch.zeros(1, 2), torch.tensor([[1.0, 5.0]]), torch.zeros(1, 2))
         >>> cdf.inverse(torch.zeros(1))[0].round(decimals=4)  # the median
         tensor([3.])

@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 from lvm.distributions import Pixels, check_spaces, is_discrete, log_density, mean_of, shape_of
 from lvm.functional import repeat_batch
 from lvm.parts import check_context, check_samples, distribution_from
-from lvm.protocols import Inference, Joint, Layers, Proposal, declares, levels_of, takes_context
+from lvm.protocols import Inference, Joint, LatentModel, Layers, Proposal, declares, levels_of, takes_context
 from lvm.runtime import device_of, evaluating, wide_dtype_of, widen
 
 
@@ -81,10 +81,7 @@ class LatentBase(nn.Module):
 
     def infer(self, x: Tensor, samples: int = 1, context: Tensor | None = None) -> Inference:
         """Draw latents from q(z | x), and return them with log p(x | z), and with log p(z) and log q by layer."""
-        proposal = self.propose(self.observe(x, context), samples, context)
-        joint = self.score_joint(x, proposal.latents, context)
-        check_spaces(proposal.posteriors, joint.priors)
-        return Inference(proposal.latents, joint.log_likelihood, joint.log_prior, proposal.log_posterior)
+        return infer(self, x, samples, context)
 
     def score_data(self, x: Tensor, z: Tensor, context: Tensor | None) -> tuple[Tensor, Distribution]:
         """Return log p(x | z), shaped (samples, batch), and p(x | z), for a decoder input (samples, batch, ...)."""
@@ -133,6 +130,14 @@ class LatentBase(nn.Module):
         with evaluating(self):
             z = self.decoder_input(self.sample_prior(n, context), context)
             return self.decode(z, context).sample(**options)
+
+
+def infer(model: LatentModel, x: Tensor, samples: int, context: Tensor | None) -> Inference:
+    """Compose a model's primitives: encode, draw from q, and score under p."""
+    proposal = model.propose(model.observe(x, context), samples, context)
+    joint = model.score_joint(x, proposal.latents, context)
+    check_spaces(proposal.posteriors, joint.priors)
+    return Inference(proposal.latents, joint.log_likelihood, joint.log_prior, proposal.log_posterior)
 
 
 def add_penalties(first: dict[str, Tensor], second: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -100,7 +100,7 @@ def conv_hierarchy(
         latents: the channels of each latent map.
         context: the number of classes, or the shape of a context. See `lvm.nn.Context`.
 
-    Example:
+    Examples:
         >>> import lvm
         >>> model = conv_hierarchy((1, 9, 7), lvm.likelihoods.Bernoulli(), layers=(1, 2), channels=8)
         >>> [tuple(z.shape[2:]) for z in model.infer(model.sample(2)).latents]

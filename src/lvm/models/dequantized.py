@@ -11,9 +11,9 @@ from torch.distributions import Distribution, constraints
 from lvm.distributions import Pixels, draw, log_density, pixel_dtype, shape_of
 from lvm.distributions.operations import innermost, support_of
 from lvm.flows.logistic import StandardLogistic
-from lvm.models.base import LatentBase, add_penalties, part_penalties, repeat_context
-from lvm.models.stacked import fold, unfold, upper_proposal
-from lvm.parts import check_context, check_samples, distribution_from, exact_log_prob
+from lvm.models.above import inputs_above, joint_above, penalties_above, propose_above, score_above
+from lvm.models.base import add_penalties, infer, part_penalties
+from lvm.parts import check_context, check_samples, context_for, distribution_from, exact_log_prob
 from lvm.protocols import Inference, Joint, LatentModel, Layers, Proposal, levels_of, takes_context
 from lvm.runtime import evaluating, wide_dtype_of
 
@@ -50,9 +50,9 @@ class Dequantized(nn.Module):
         levels: L.
         noise: a part that gives q(logit u | x) on the real line, such as `FlowNoise`. By default u is uniform.
 
-    Example:
+    Examples:
         >>> import lvm
-        >>> model = Dequantized(lvm.FlowPP((1, 3, 3)), 32, noise=lvm.FlowNoise((1, 3, 3), 32))
+        >>> model = Dequantized(lvm.FlowPP((1, 3, 3)), 32, noise=lvm.models.FlowNoise((1, 3, 3), 32))
         >>> x = model.sample(4)
         >>> x.dtype, lvm.ELBO(model)(x).bound.shape
         (torch.uint8, torch.Size([4]))
@@ -67,7 +67,9 @@ class Dequantized(nn.Module):
         if not isinstance(levels, int) or levels < 2:
             raise ValueError(f"Dequantized needs a whole number of levels from 2 up, got {levels!r}.")
         if not isinstance(noise, nn.Module | None):
-            raise TypeError(f"The noise must be a part such as lvm.FlowNoise, or None for uniform, got {noise!r}.")
+            raise TypeError(
+                f"The noise must be a part such as lvm.models.FlowNoise, or None for uniform, got {noise!r}."
+            )
         if levels_of(noise) not in (None, levels):
             raise ValueError(f"The noise was built for {levels_of(noise)} levels, but the model has {levels}.")
         self.density: Any = density
@@ -102,20 +104,16 @@ class Dequantized(nn.Module):
     def propose(self, encoding: _Encoding, samples: int, context: Tensor | None = None) -> Proposal:
         check_samples(samples)
         logit_u, log_q = draw(encoding.noise, samples, "noise")
+        lower = Proposal((logit_u,), (log_q,), (encoding.noise,))
         if not self._has_latents:
-            return Proposal((logit_u,), (log_q,), (encoding.noise,))
-        y, context = self._inputs(encoding.x, logit_u, context)
-        inner = self.density.propose(self.density.observe(y, context), 1, context)
-        latents, log_posterior = unfold(inner.latents, samples), unfold(inner.log_posterior, samples)
-        return Proposal((logit_u, *latents), (log_q, *log_posterior), (encoding.noise, *inner.posteriors))
+            return lower
+        return propose_above(self.density, lower, self.to_cube(encoding.x, logit_u), context)
 
     def score_posterior(self, encoding: _Encoding, latents: Layers, context: Tensor | None = None) -> Layers:
         log_q = log_density(encoding.noise, latents[0], "noise", batch_axes=2)
         if not self._has_latents:
             return (log_q,)
-        y, context = self._inputs(encoding.x, latents[0], context)
-        inner = self.density.score_posterior(self.density.observe(y, context), fold(latents[1:]), context)
-        return (log_q, *unfold(inner, len(log_q)))
+        return (log_q, *score_above(self.density, latents, self.to_cube(encoding.x, latents[0]), context))
 
     def score_joint(self, x: Tensor, latents: Layers, context: Tensor | None = None) -> Joint:
         check_context(self, context, len(x))
@@ -124,24 +122,24 @@ class Dequantized(nn.Module):
             raise ValueError(f"Noise for data {tuple(x.shape)} needs one more axis first, got {tuple(logit_u.shape)}.")
         cells, prior = _Cells((), x.shape[1:], self.levels), StandardLogistic(x[0], batch_axes=0)
         log_volume = log_density(cells, x, "dequantized model", owner=self)
-        y, context = self._inputs(x, logit_u, context)
-        if not self._has_latents:
-            inner = Joint(exact_log_prob(self.density, y, context)[None], (), (), (), cells)
+        y = self.to_cube(x, logit_u)
+        if self._has_latents:
+            inner = joint_above(self.density, latents, y, context)
         else:
-            inner = self.density.score_joint(y, fold(latents[1:]), context)
-        log_cube, *log_priors = unfold((inner.log_likelihood, *inner.log_prior), len(logit_u))
-        log_prior = (prior.log_prob(logit_u), *log_priors)
-        return Joint(log_cube + log_volume, log_prior, (prior, *inner.priors), (True, *inner.closed_form), cells)
+            log_cube = exact_log_prob(self.density, *inputs_above(self.density, y, context))
+            inner = Joint(log_cube.unflatten(0, y.shape[:2]), (), (), (), cells)
+        log_prior, priors = (prior.log_prob(logit_u), *inner.log_prior), (prior, *inner.priors)
+        return Joint(inner.log_likelihood + log_volume, log_prior, priors, (True, *inner.closed_form), cells)
 
     def penalties(self, proposal: Proposal) -> dict[str, Tensor]:
         found = part_penalties([self.noise], proposal.latents[0], proposal.posteriors[0])
         if self._has_latents:
-            found = add_penalties(found, self.density.penalties(upper_proposal(proposal)))
+            found = add_penalties(found, penalties_above(self.density, proposal))
         return found
 
     def infer(self, x: Tensor, samples: int = 1, context: Tensor | None = None) -> Inference:
         """Draw the noise and any further latents, and return them with their scores by layer."""
-        return LatentBase.infer(self, x, samples, context)  # type: ignore[arg-type]
+        return infer(self, x, samples, context)
 
     @torch.no_grad()
     def sample(self, n: int, context: Tensor | None = None, **options: Any) -> Tensor:
@@ -161,20 +159,13 @@ class Dequantized(nn.Module):
 
         def reconstruct(x: Tensor, context: Tensor | None = None) -> Tensor:
             centres = (self._floats(x) + 0.5) / self.levels
-            y = inner(centres, context=self._inner_context(context, 1))
+            y = inner(centres, context=context_for(self.density, context))
             return (y * self.levels - 0.5).clamp(0, self.levels - 1)
 
         return reconstruct
 
     def _floats(self, x: Tensor) -> Tensor:
         return x.to(wide_dtype_of(self))
-
-    def _inner_context(self, context: Tensor | None, samples: int) -> Tensor | None:
-        return repeat_context(context, samples) if takes_context(self.density) else None
-
-    def _inputs(self, x: Tensor, logit_u: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Return what the wrapped model takes as its data and its context, with samples × batch rows."""
-        return self.to_cube(x, logit_u).flatten(0, 1), self._inner_context(context, len(logit_u))
 
 
 def _already_discrete(density: nn.Module) -> ValueError:

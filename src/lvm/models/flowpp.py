@@ -26,7 +26,7 @@ class FlowPP(nn.Module):
         margin: how far the logit reaches beyond 0 and 1.
         context: the number of classes, or the shape of a context. See `lvm.nn.Context`.
 
-    Example:
+    Examples:
         >>> density = FlowPP((3, 5, 7), channels=8)
         >>> density.log_prob(density.sample(2)).shape
         torch.Size([2])
@@ -76,7 +76,8 @@ class FlowNoise(nn.Module):
     Args:
         shape: (channels, height, width).
         levels: of the pixels.
-        couplings, channels, blocks, components: as for `FlowPP`.
+
+    The other arguments are those of `FlowPP`.
     """
 
     def __init__(

@@ -3,10 +3,11 @@
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from lvm.models.base import LatentBase, add_penalties, repeat_context
+from lvm.models.above import joint_above, penalties_above, propose_above, score_above
+from lvm.models.base import LatentBase, add_penalties
 from lvm.models.vae import VAE
-from lvm.parts import check_context, widen_pixels
-from lvm.protocols import Joint, Layers, Proposal, takes_context
+from lvm.parts import check_context, context_for, widen_pixels
+from lvm.protocols import Joint, Layers, Proposal
 
 
 class StackedVAE(VAE):
@@ -30,50 +31,24 @@ class StackedVAE(VAE):
 
     def propose(self, encoding: Distribution, samples: int, context: Tensor | None = None) -> Proposal:
         lower = super().propose(encoding, samples, context)
-        z, context = lower.latents[0], self._upper_context(context, samples)
-        upper = self.prior.propose(self.prior.observe(z.flatten(0, 1), context), 1, context)
-        return Proposal(
-            lower.latents + unfold(upper.latents, samples),
-            lower.log_posterior + unfold(upper.log_posterior, samples),
-            lower.posteriors + upper.posteriors,
-        )
+        return propose_above(self.prior, lower, lower.latents[0], context)
 
     def score_posterior(self, encoding: Distribution, latents: Layers, context: Tensor | None = None) -> Layers:
-        z, context = latents[0], self._upper_context(context, len(latents[0]))
-        upper = self.prior.score_posterior(self.prior.observe(z.flatten(0, 1), context), fold(latents[1:]), context)
-        return super().score_posterior(encoding, latents) + unfold(upper, len(z))
+        return super().score_posterior(encoding, latents) + score_above(self.prior, latents, latents[0], context)
 
     def score_joint(self, x: Tensor, latents: Layers, context: Tensor | None = None) -> Joint:
         check_context(self, context, len(x))
         z = latents[0]
-        upper = self.prior.score_joint(z.flatten(0, 1), fold(latents[1:]), self._upper_context(context, len(z)))
+        upper = joint_above(self.prior, latents, z, context)
         log_likelihood, observation = self.score_data(x, z, context)
-        log_prior = unfold((upper.log_likelihood, *upper.log_prior), len(z))
+        log_prior = (upper.log_likelihood, *upper.log_prior)
         # z₂ is drawn given z₁, so p(z₁ | z₂) is no fixed distribution to take the KL of q(z₁ | x) against.
         closed_form = (False, *upper.closed_form)
         return Joint(log_likelihood, log_prior, (upper.observation, *upper.priors), closed_form, observation)
 
     def penalties(self, proposal: Proposal) -> dict[str, Tensor]:
-        return add_penalties(super().penalties(proposal), self.prior.penalties(upper_proposal(proposal)))
+        return add_penalties(super().penalties(proposal), penalties_above(self.prior, proposal))
 
     def sample_prior(self, n: int, context: Tensor | None = None) -> Layers:
-        z, upper = self.prior.simulate(n, self._upper_context(context, 1))
+        z, upper = self.prior.simulate(n, context_for(self.prior, context))
         return (widen_pixels(z, self), *upper)
-
-    def _upper_context(self, context: Tensor | None, samples: int) -> Tensor | None:
-        return repeat_context(context, samples) if takes_context(self.prior) else None
-
-
-def fold(layers: Layers) -> Layers:
-    """(samples, batch, ...) to (1, samples × batch, ...): each sample of z₁ is one example to the model above."""
-    return tuple(layer.flatten(0, 1).unsqueeze(0) for layer in layers)
-
-
-def unfold(layers: Layers, samples: int) -> Layers:
-    """Undo `fold`."""
-    return tuple(layer[0].unflatten(0, (samples, -1)) for layer in layers)
-
-
-def upper_proposal(proposal: Proposal) -> Proposal:
-    """Return the layers after the first, as the model above proposed them."""
-    return Proposal(fold(proposal.latents[1:]), fold(proposal.log_posterior[1:]), proposal.posteriors[1:])

@@ -48,7 +48,7 @@ class TopDownVAE(LatentBase):
     """A hierarchy in which q and p walk down the layers together, and share the state that the latents above make.
 
     Sønderby et al. (2016), "Ladder Variational Autoencoders"; Child (2021), "Very Deep VAEs". Every layer's KL has a
-    closed form if its two distributions do. `lvm.conv_hierarchy` builds a convolutional one.
+    closed form if its two distributions do. `lvm.models.conv_hierarchy` builds a convolutional one.
 
     Args:
         encoder: called as ``encoder(x)``, and returns a tensor of features for each layer.

@@ -22,7 +22,7 @@ class VAE(LatentBase):
         decoder: called as ``decoder(z)``.
         prior: called as ``prior()``.
 
-    Example:
+    Examples:
         >>> import lvm
         >>> model = VAE(
         ...     lvm.GaussianEncoder(lvm.nn.MLP((1, 5, 7), [16], 2 * 3)),

@@ -11,10 +11,11 @@ from torch.distributions import Distribution
 
 from lvm.batching import Examples, batches, check_levels, for_model
 from lvm.distributions import check_pixels, to_unit
+from lvm.distributions.base import Unvalidated
 from lvm.models.base import LatentBase, part_penalties, repeat_context
 from lvm.models.vq_parts import check_prior, checksum, prior_sample
 from lvm.nn import Rescale
-from lvm.parts import check_context, check_samples, exact_log_prob
+from lvm.parts import check_context, check_samples, context_for, exact_log_prob
 from lvm.precision import full_precision
 from lvm.protocols import Inference, Joint, Layers, Proposal, takes_context
 from lvm.quantizers import CodeUsage, Quantized, code_usage
@@ -34,13 +35,13 @@ class Autoencoded(NamedTuple):
     """Each quantizer's perplexity and usage."""
 
 
-class _OverCodes(Distribution):
+class _OverCodes(Unvalidated):
     """A distribution that is known only by its ``log_prob``."""
 
-    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+    support = None
 
     def __init__(self, shape: torch.Size, score: Callable[[Tensor], Tensor]) -> None:
-        super().__init__(shape[:1], shape[1:], validate_args=False)
+        super().__init__(shape[:1], shape[1:])
         self.score = score
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -162,7 +163,7 @@ class QuantizedBase(LatentBase):
                 self._warn_uniform("scored under a uniform prior")
             return self._uniform(codes)
         with evaluating(self.prior):
-            log_prob = exact_log_prob(self.prior, codes.long(), context if takes_context(self.prior) else None)
+            log_prob = exact_log_prob(self.prior, codes.long(), context_for(self.prior, context))
         if free_to_read(log_prob) and (log_prob > 1e-4).any():
             raise ValueError(
                 f"The prior ({type(self.prior).__name__}) gave codes a log_prob of {log_prob.max():g}, so it is no "

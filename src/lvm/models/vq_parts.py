@@ -65,7 +65,7 @@ def quantize_on(grid: tuple[int, ...], quantizer: nn.Module, z: Tensor) -> Quant
     if came != expected:
         raise ValueError(
             f"The quantizer ({type(quantizer).__name__}) must return .values, .indices and .loss shaped {expected}, "
-            f"got {came}. Return a lvm.Quantized, whose loss is summed within each example."
+            f"got {came}. Return a lvm.quantizers.Quantized, whose loss is summed within each example."
         )
     if type(quantizer) is not VectorQuantizer and not quantizer.training and has_values(z):
         error = widen(values_on(grid, quantizer, output.indices)) - output.values

@@ -27,7 +27,7 @@ class VQVAE(QuantizedBase):
             (1, *grid). It may also be assigned later.
         grid: needed if the encoder has no ``output_shape``.
 
-    Example:
+    Examples:
         >>> import lvm, torch
         >>> encoder = lvm.nn.ConvEncoder((1, 9, 12), 8, spatial=True)
         >>> decoder = lvm.Decoder(lvm.nn.ConvDecoder(encoder.output_shape, (1, 9, 12)), lvm.likelihoods.Bernoulli())

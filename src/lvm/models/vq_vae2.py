@@ -13,7 +13,7 @@ from lvm.models.vq_base import QuantizedBase
 from lvm.models.vq_parts import check_prior, count_codes, grid_of, prior_sample, quantize_on, run, values_on
 from lvm.nn import ConvDecoder, ConvEncoder
 from lvm.nn.inputs import Shape
-from lvm.parts import call, check_context, exact_log_prob
+from lvm.parts import call, check_context, context_for, exact_log_prob
 from lvm.protocols import takes_context
 from lvm.quantizers import Quantized, VectorQuantizer, look_up
 from lvm.runtime import evaluating
@@ -55,7 +55,7 @@ class VQVAE2(QuantizedBase):
         top_grid: needed if the top encoder has no ``output_shape``.
         bottom_grid: needed if the encoder has none.
 
-    Example:
+    Examples:
         >>> import lvm
         >>> model = VQVAE2.for_images((3, 20, 13), lvm.likelihoods.LogisticMixture(256, 2))
         >>> top, bottom = model.encode(torch.zeros(5, 3, 20, 13))
@@ -181,7 +181,7 @@ class TwoLevelPrior(nn.Module):
         check_context(self, context, len(codes))
         whole = codes.long() if not codes.is_floating_point() else codes.long().where(codes == codes.round(), -1)
         top, bottom = _split(whole, self.top_shape, self.bottom_shape)
-        log_top = exact_log_prob(self.top, top, context if takes_context(self.top) else None)
+        log_top = exact_log_prob(self.top, top, context_for(self.top, context))
         return log_top + exact_log_prob(self.bottom, bottom, self._features(top, context))
 
     @torch.no_grad()

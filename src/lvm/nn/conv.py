@@ -8,23 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lvm.nn.inputs import Context, Shape, as_shape, check_input
+from lvm.nn.inputs import Context, Shape, as_image_shape, as_shape, check_input
 
 
 def halved(size: Sequence[int], times: int) -> tuple[int, ...]:
     """Return the sizes after so many downsamplings, each of which rounds up.
 
-    Example:
+    Examples:
         >>> halved((28, 5), 2)
         (7, 2)
     """
     return tuple(-(-side // 2**times) for side in size)
-
-
-def _image_shape(shape: Shape) -> tuple[int, ...]:
-    if len(as_shape(shape)) != 3:
-        raise ValueError(f"A convolutional network needs a shape (channels, height, width), got {shape}. Use an MLP.")
-    return as_shape(shape)
 
 
 class ResidualBlock(nn.Module):
@@ -78,7 +72,7 @@ class ConvEncoder(nn.Module):
         spatial: whether to keep the grid. `output_shape` gives the result's shape.
         context: the number of classes, or the shape of a context, which biases each resolution. See `Context`.
 
-    Example:
+    Examples:
         >>> ConvEncoder((3, 48, 41), 8, spatial=True).output_shape
         (8, 12, 11)
     """
@@ -94,7 +88,7 @@ class ConvEncoder(nn.Module):
         context: Shape | None = None,
     ) -> None:
         super().__init__()
-        self.input_shape = _image_shape(shape)
+        self.input_shape = as_image_shape(shape)
         self.context, self.takes_context = Context(context), context is not None
         shapes = [(width, *halved(self.input_shape[1:], i)) for i, width in enumerate([self.input_shape[0], *channels])]
         self.stages = nn.ModuleList(
@@ -133,7 +127,7 @@ class ConvDecoder(nn.Module):
         context: Shape | None = None,
     ) -> None:
         super().__init__()
-        self.input_shape, self.output_shape = as_shape(inputs), _image_shape(shape)
+        self.input_shape, self.output_shape = as_shape(inputs), as_image_shape(shape)
         self.context, self.takes_context = Context(context), context is not None
         shapes = [(width, *halved(self.output_shape[1:], i)) for i, width in enumerate(channels, 1)][::-1]
         width, *grid = self.input_shape

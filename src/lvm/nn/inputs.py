@@ -19,6 +19,13 @@ def as_shape(shape: Shape) -> tuple[int, ...]:
     return sizes
 
 
+def as_image_shape(shape: Shape) -> tuple[int, ...]:
+    """Return a shape as a tuple, unless it is no image's."""
+    if len(as_shape(shape)) != 3:
+        raise ValueError(f"Expected a shape (channels, height, width), got {shape}. For vectors, use an MLP or MADE.")
+    return as_shape(shape)
+
+
 def check_input(network: nn.Module, x: Tensor, shape: tuple[int, ...]) -> None:
     """Raise a ``ValueError`` unless x is a batch of examples of this shape."""
     if tuple(x.shape[1:]) != shape:
@@ -39,7 +46,7 @@ class _FloatOutput(nn.Module):
 class Rescale(_FloatOutput):
     """Map levels 0..L − 1 of any dtype onto floats in −1..1.
 
-    Example:
+    Examples:
         >>> Rescale(256)(torch.tensor([0, 255], dtype=torch.uint8))
         tensor([-1.,  1.])
     """
@@ -61,7 +68,7 @@ class Context(_FloatOutput):
         shape: an int n takes integer labels in 0..n − 1, shaped (batch,), which become one-hot, or vectors shaped
             (batch, n). A tuple takes tensors of that shape. None takes no context, and returns None.
 
-    Example:
+    Examples:
         >>> Context(3)(torch.tensor([2]), batch=1)
         tensor([[0., 0., 1.]])
     """

@@ -20,7 +20,7 @@ class MLP(nn.Module):
         activation: makes the function after each hidden layer.
         context: the number of classes, or the shape of a context, which joins the input. See `Context`.
 
-    Example:
+    Examples:
         >>> MLP(4, [16], (1, 5, 7))(torch.zeros(2, 4)).shape
         torch.Size([2, 1, 5, 7])
     """

@@ -1,5 +1,6 @@
-"""The base of all objectives, and the one for exact models."""
+"""The base of all objectives, and those for models without random latents."""
 
+import math
 from typing import Any
 
 import torch
@@ -26,17 +27,24 @@ class Objective(nn.Module):
                 type(module).advance(module)  # type: ignore[attr-defined]
 
 
-class Counting(nn.Module):
-    """The base of the schedules. It counts updates in a buffer, which is saved and causes no recompilation."""
+class Ramp(nn.Module):
+    """The base of what changes over so many updates. It counts in a buffer, which is saved and recompiles nothing."""
 
     step: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, steps: int) -> None:
         super().__init__()
+        if not 1 <= steps < math.inf:
+            raise ValueError(f"{type(self).__name__} needs at least 1 step, got steps={steps}.")
+        self.steps = steps
         self.register_buffer("step", torch.zeros((), dtype=torch.int64))
 
     def advance(self) -> None:
         self.step.add_(1)
+
+    def progress(self, dtype: torch.dtype) -> Tensor:
+        """Return the share of the updates that is done, up to 1."""
+        return (self.step.to(dtype) / self.steps).clamp(max=1)
 
 
 class MaximumLikelihood(Objective):
@@ -53,13 +61,15 @@ class MaximumLikelihood(Objective):
 
 
 class Reconstruction(Objective):
-    """−log p(x | code of x), for an `lvm.AutoEncoder`. It bounds nothing, so ``bound`` is NaN."""
+    """−log p(x | code of x), for an `lvm.models.AutoEncoder`. It bounds nothing, so ``bound`` is NaN."""
 
     has_bound = False
 
     def __init__(self, model: nn.Module) -> None:
         if not hasattr(model, "log_reconstruction"):
-            raise TypeError(f"Reconstruction trains an lvm.AutoEncoder, got a {type(model).__name__}. Use lvm.ELBO.")
+            raise TypeError(
+                f"Reconstruction trains an lvm.models.AutoEncoder, got a {type(model).__name__}. Use lvm.ELBO."
+            )
         super().__init__(model)
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Estimate:

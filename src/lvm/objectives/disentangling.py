@@ -1,74 +1,13 @@
-"""Losses that push each latent dimension towards one factor of the data. Their bound stays the true ELBO."""
-
-import math
+"""β-TCVAE, which pushes each latent dimension towards one factor of the data. Its bound stays the true ELBO."""
 
 import torch
 from torch import Tensor, nn
 
 from lvm.distributions import log_density_by_dimension
-from lvm.objectives.base import Counting
 from lvm.objectives.elbo import ELBO
-from lvm.objectives.weighting import KLWeight, total
+from lvm.objectives.weighting import check_weights
 from lvm.protocols import Estimate, Layers, Proposal
 from lvm.runtime import widen
-
-
-class _Ramp(Counting, KLWeight):
-    """A weight that changes over its first ``steps`` updates, and then stays."""
-
-    def __init__(self, steps: int) -> None:
-        super().__init__()
-        if not 1 <= steps < math.inf:
-            raise ValueError(f"{type(self).__name__} needs at least 1 step, got steps={steps}.")
-        self.steps = steps
-
-    def progress(self, like: Tensor) -> Tensor:
-        return (self.step.to(like.dtype) / self.steps).clamp(max=1)
-
-
-class Capacity(_Ramp):
-    """β |KL − C|, where the capacity C rises in a straight line from 0 to ``nats`` over ``steps`` updates.
-
-    Burgess et al. (2018), "Understanding disentangling in β-VAE", who call the weight γ. The KL is the batch mean,
-    summed over layers and dimensions.
-
-    Example:
-        >>> weight = Capacity(nats=20, steps=4, beta=100)
-        >>> weight.advance()
-        >>> weight((torch.tensor([1.0, 2.0]),))  # C = 5
-        tensor(200.)
-    """
-
-    def __init__(self, nats: float, steps: int, beta: float = 100.0) -> None:
-        super().__init__(steps)
-        _check_weights(nats=nats, beta=beta)
-        self.nats, self.beta = float(nats), float(beta)
-
-    def forward(self, kl: Layers) -> Tensor:
-        rate = total(kl)
-        return self.beta * (rate - self.nats * self.progress(rate)).abs()
-
-
-class BetaRamp(_Ramp):
-    """β × KL, where β goes in a straight line from ``start`` to ``end`` over ``steps`` updates.
-
-    From a high start the latents wake one at a time, as under a rising `Capacity`, and the loss ends as a β-VAE's.
-
-    Example:
-        >>> weight = BetaRamp(start=32, end=4, steps=2)
-        >>> weight.advance()
-        >>> weight((torch.tensor(1.0),))
-        tensor(18.)
-    """
-
-    def __init__(self, start: float, end: float, steps: int) -> None:
-        super().__init__(steps)
-        _check_weights(start=start, end=end)
-        self.start, self.end = float(start), float(end)
-
-    def forward(self, kl: Layers) -> Tensor:
-        rate = total(kl)
-        return (self.end + (self.start - self.end) * (1 - self.progress(rate))) * rate
 
 
 def aggregate_weights(batch: int, data_size: int, like: Tensor | None = None) -> Tensor:
@@ -77,7 +16,7 @@ def aggregate_weights(batch: int, data_size: int, like: Tensor | None = None) ->
     z_i was drawn for x_i, which therefore counts once in the data: w_ii = 1 / N. The rest of a random batch stands for
     the other N − 1 examples. The result has the dtype and device of ``like``.
 
-    Example:
+    Examples:
         >>> aggregate_weights(3, data_size=10)[1]
         tensor([0.4500, 0.1000, 0.4500])
     """
@@ -134,7 +73,7 @@ class BetaTCVAE(ELBO):
         gamma: float = 1.0,
         samples: int = 1,
     ) -> None:
-        _check_weights(alpha=alpha, beta=beta, gamma=gamma)
+        check_weights(alpha=alpha, beta=beta, gamma=gamma)
         if not isinstance(data_size, int) or data_size < 2:
             raise ValueError(f"data_size must be the number of training examples, at least 2, got {data_size!r}.")
         super().__init__(model, samples, beta=gamma)
@@ -163,9 +102,3 @@ class BetaTCVAE(ELBO):
             return scores.new_full((), torch.nan), scores.new_full((), torch.nan)
         information, correlation = aggregate_terms(widen(scores).reshape(*scores.shape[:3], -1), self.data_size)
         return information.mean(), correlation.mean()
-
-
-def _check_weights(**values: float) -> None:
-    for name, value in values.items():
-        if not 0 <= value < math.inf:
-            raise ValueError(f"{name} must be a finite number of at least 0, got {value}.")

@@ -5,11 +5,11 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from lvm.distributions import check_spaces, closed_form_kl
+from lvm.distributions import closed_form_kl
 from lvm.functional import score_factor, stick_the_landing, sum_trailing
 from lvm.objectives.variational import Variational
 from lvm.objectives.weighting import KLWeight, as_weight
-from lvm.protocols import Estimate
+from lvm.protocols import Estimate, Inference, Joint, Proposal
 
 
 class ELBO(Variational):
@@ -19,7 +19,7 @@ class ELBO(Variational):
         model: any model with latents.
         samples: how many draws of z to average for each example.
         beta: a constant, or a `KLWeight`.
-        gradient: ``"pathwise"`` reparameterises, with the closed-form KL of each layer that has one. ``"stl"``
+        gradient: ``"pathwise"`` reparameterizes, with the closed-form KL of each layer that has one. ``"stl"``
             (sticking the landing) samples the KL and drops its zero-mean score term, so that the variance vanishes
             as q nears the true posterior. ``"score"`` is the score-function estimator, which needs no ``rsample``.
     """
@@ -35,17 +35,8 @@ class ELBO(Variational):
         self.weight = as_weight(beta)
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Estimate:
-        encoding = self.model.observe(x, context)
-        proposal = self.model.propose(encoding, self.samples, context)
-        latents, log_posterior = proposal.latents, proposal.log_posterior
-        if self.gradient == "score":
-            latents, log_posterior = tuple(z.detach() for z in latents), self.rescore(encoding, proposal, context)
-        else:
-            self.require_pathwise(proposal)
-        if self.gradient == "stl" and torch.is_grad_enabled():
-            log_posterior = tuple(map(stick_the_landing, log_posterior, self.rescore(encoding, proposal, context)))
-        joint = self.model.score_joint(x, latents, context)
-        check_spaces(proposal.posteriors, joint.priors)
+        inference, proposal, joint = (self.infer_detached if self.gradient == "score" else self._infer)(x, context)
+        log_posterior = inference.log_posterior
 
         kl = []  # by layer, (samples, batch, ...)
         for layer, (posterior, prior) in enumerate(zip(proposal.posteriors, joint.priors, strict=True)):
@@ -61,3 +52,13 @@ class ELBO(Variational):
         loss = self.weight(tuple(layer.mean((0, 1)) for layer in kl)) - log_likelihood.mean()
         bound = (log_likelihood - totals.sum(0)).mean(0)
         return self.estimate(loss, bound, log_likelihood, totals.mean((1, 2)).unbind(), proposal)
+
+    def _infer(self, x: Tensor, context: Tensor | None) -> tuple[Inference, Proposal, Joint]:
+        """Draw latents and score them, with gradients through the draws."""
+        encoding = self.model.observe(x, context)
+        proposal = self.model.propose(encoding, self.samples, context)
+        self.require_pathwise(proposal)
+        log_posterior = proposal.log_posterior
+        if self.gradient == "stl" and torch.is_grad_enabled():
+            log_posterior = tuple(map(stick_the_landing, log_posterior, self.rescore(encoding, proposal, context)))
+        return self.scored(x, context, proposal, proposal.latents, log_posterior)

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli, Distribution, Independent, OneHotCategorical, constraints
 from torch.nn import functional as F
 
-from lvm.discrete import Binary, OneHot, binary_kl, factors_of, joined, one_hot, one_hot_kl
-from lvm.distributions import BernoulliPixels, is_discrete
-from lvm.objectives.base import Counting
+from lvm.discrete import Binary, OneHot, binary_kl, joined, one_hot, one_hot_kl
+from lvm.distributions import BernoulliPixels, factors_of, is_discrete
+from lvm.distributions.base import Unvalidated
+from lvm.objectives.base import Ramp
 from lvm.objectives.elbo import ELBO
 from lvm.objectives.weighting import KLWeight
 from lvm.parts import rewriting
@@ -22,13 +23,12 @@ from lvm.runtime import device_of, widen
 _LEAST_LOGIT = -1e4  # a masked class has −inf, which a weight of 0 would turn into NaN
 
 
-class _Relaxed(Distribution):
+class _Relaxed(Unvalidated):
     """Draws are softened, and scored by the discrete log-mass, extended linearly between the discrete values.
 
     Unlike the Concrete density, that score takes no logarithm of a draw, so it is finite at any temperature.
     """
 
-    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
     support = constraints.real
     has_rsample = True
     event_axes = 0
@@ -36,7 +36,7 @@ class _Relaxed(Distribution):
     def __init__(self, logits: Tensor, temperature: Tensor, hard: bool) -> None:
         self.logits, self.temperature, self.hard = logits.clamp(_LEAST_LOGIT, -_LEAST_LOGIT), temperature, hard
         split = logits.ndim - self.event_axes
-        super().__init__(logits.shape[:split], logits.shape[split:], validate_args=False)
+        super().__init__(logits.shape[:split], logits.shape[split:])
 
     def uniform(self, sample_shape: Sequence[int]) -> Tensor:
         uniform = torch.rand((*sample_shape, *self.logits.shape), dtype=self.logits.dtype, device=self.logits.device)
@@ -100,26 +100,24 @@ def relax(distribution: Any, temperature: Tensor, hard: bool) -> Distribution:
     )
 
 
-class Cooling(Counting):
+class Cooling(Ramp):
     """A temperature that moves geometrically from ``start`` to ``end`` over so many updates, and then stays."""
 
     def __init__(self, start: float, end: float, steps: int) -> None:
-        super().__init__()
+        super().__init__(steps)
         if not (0 < start < math.inf and 0 < end < math.inf):
             raise ValueError(f"A temperature must be finite and above 0, got {end if 0 < start < math.inf else start}.")
-        if not steps >= 1:
-            raise ValueError(f"Cooling needs at least 1 step, got {steps}.")
-        self.start, self.end, self.steps = float(start), float(end), steps
+        self.start, self.end = float(start), float(end)
 
     def forward(self) -> Tensor:
-        return self.start * (self.end / self.start) ** (self.step / self.steps).clamp(max=1.0)
+        return self.start * (self.end / self.start) ** self.progress(torch.get_default_dtype())
 
 
 class GumbelSoftmax(ELBO):
     """The ELBO, with biased gradients of low variance from latents softmax((logits + Gumbel noise) / temperature).
 
     The loss comes from a relaxed pass. The bound and the metrics come from a second pass with discrete latents, so they
-    are those of the model that is evaluated and sampled. Continuous layers are reparameterised as usual.
+    are those of the model that is evaluated and sampled. Continuous layers are reparameterized as usual.
     Jang, Gu and Poole (2017), "Categorical Reparameterization with Gumbel-Softmax"; Maddison, Mnih and Teh (2017),
     "The Concrete Distribution".
 
@@ -154,7 +152,7 @@ class GumbelSoftmax(ELBO):
                     if is_discrete(rewrite(layer)):
                         raise ValueError(
                             f"GumbelSoftmax relaxes Bernoulli and OneHotCategorical latents, but a {role} is {layer}. "
-                            "Use lvm.VIMCO, lvm.NVIL or lvm.ReweightedWakeSleep, which take any distribution."
+                            "Use lvm.VIMCO, or NVIL or ReweightedWakeSleep of lvm.objectives, which take any latents."
                         )
             bound = log_weights_of(inference).mean(0)
             discrete = self.estimate_with(bound, bound, inference, proposal)

@@ -18,7 +18,7 @@ class IWAE(Variational):
     Args:
         model: any model with latents.
         samples: K.
-        gradient: ``"dreg"`` (doubly reparameterised: unbiased, with lower variance for the encoder) or ``"pathwise"``.
+        gradient: ``"dreg"`` (doubly reparameterized: unbiased, with lower variance for the encoder) or ``"pathwise"``.
             The default is DReG, unless it would be slow (it scores the latents again, which an IAF does in many
             passes) or biased (by BatchNorm after the latents, or by a posterior whose support moves).
     """

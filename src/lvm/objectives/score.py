@@ -1,4 +1,4 @@
-"""Unbiased score-function gradients with baselines, for posteriors that cannot be reparameterised."""
+"""Unbiased score-function gradients with baselines, for posteriors that cannot be reparameterized."""
 
 import torch
 from torch import Tensor, nn
@@ -86,12 +86,12 @@ class VIMCO(Variational):
         model: any model with latents.
         samples: K, at least 2.
 
-    Example:
+    Examples:
         >>> import lvm
         >>> model = lvm.VAE(
-        ...     lvm.BernoulliEncoder(lvm.nn.MLP(6, [], 3)),
+        ...     lvm.discrete.BernoulliEncoder(lvm.nn.MLP(6, [], 3)),
         ...     lvm.Decoder(lvm.nn.MLP(3, [], 6), lvm.likelihoods.Bernoulli()),
-        ...     lvm.BernoulliPrior(3),
+        ...     lvm.discrete.BernoulliPrior(3),
         ... )
         >>> VIMCO(model, samples=5)(model.sample(4)).bound.shape
         torch.Size([4])
@@ -100,7 +100,9 @@ class VIMCO(Variational):
     def __init__(self, model: nn.Module, samples: int) -> None:
         super().__init__(model, samples)
         if samples < 2:
-            raise ValueError("VIMCO compares each sample with the others, so it needs at least 2. For 1, use lvm.NVIL.")
+            raise ValueError(
+                "VIMCO compares each sample with the others, so it needs at least 2. For 1, use lvm.objectives.NVIL."
+            )
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Estimate:
         inference, proposal, _ = self.infer_detached(x, context)

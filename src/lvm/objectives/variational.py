@@ -10,7 +10,7 @@ from lvm.distributions import check_spaces, is_discrete, support_moves
 from lvm.functional import with_gradient
 from lvm.objectives.base import Objective
 from lvm.protocols import Estimate, Inference, Joint, LatentModel, Layers, Proposal
-from lvm.runtime import free_to_read
+from lvm.runtime import check_counts, free_to_read
 
 
 class Variational(Objective):
@@ -27,8 +27,7 @@ class Variational(Objective):
                 f"{name} needs a model with latents, such as lvm.VAE, got a {type(model).__name__}. "
                 "Train a model with an exact log_prob by lvm.MaximumLikelihood."
             )
-        if not isinstance(samples, int) or samples < 1:
-            raise ValueError(f"{name} needs a whole number of samples from 1 up, got {samples!r}.")
+        check_counts(samples=samples)
         if gradient not in choices:
             raise ValueError(f"The gradient of {name} is one of {', '.join(map(repr, choices))}, got {gradient!r}.")
         super().__init__(model)
@@ -39,8 +38,8 @@ class Variational(Objective):
         if torch.is_grad_enabled() and any(is_discrete(q) or not q.has_rsample for q in proposal.posteriors):
             raise ValueError(
                 f"{type(self).__name__} differentiates through the latents, but the posterior is discrete or "
-                "has no rsample. Use lvm.VIMCO, lvm.NVIL, lvm.ReweightedWakeSleep, lvm.WakeSleep, lvm.GumbelSoftmax "
-                "or lvm.ELBO(model, gradient='score')."
+                "has no rsample. Use lvm.VIMCO, lvm.ELBO(model, gradient='score'), or NVIL, ReweightedWakeSleep, "
+                "WakeSleep or GumbelSoftmax of lvm.objectives."
             )
 
     def rescore(self, encoding: Any, proposal: Proposal, context: Tensor | None) -> Layers:
@@ -67,6 +66,12 @@ class Variational(Objective):
         latents, log_posterior = proposal.latents, proposal.log_posterior
         if any(z.requires_grad for z in latents):
             latents, log_posterior = tuple(z.detach() for z in latents), self.rescore(encoding, proposal, context)
+        return self.scored(x, context, proposal, latents, log_posterior)
+
+    def scored(
+        self, x: Tensor, context: Tensor | None, proposal: Proposal, latents: Layers, log_posterior: Layers
+    ) -> tuple[Inference, Proposal, Joint]:
+        """Score a proposal's latents under p. They and log q are given anew, with the gradients they should have."""
         joint = self.model.score_joint(x, latents, context)
         check_spaces(proposal.posteriors, joint.priors)
         return Inference(latents, joint.log_likelihood, joint.log_prior, log_posterior), proposal, joint

@@ -32,7 +32,7 @@ class WakeSleep(Variational):
 
 
 class ReweightedWakeSleep(Variational):
-    """Fit both p and q to q's own samples, weighted by their normalised importance weights w̃.
+    """Fit both p and q to q's own samples, weighted by their normalized importance weights w̃.
 
     The bound is the importance-weighted one, and p gets its unbiased gradient Σ w̃ ∇ log p(x, z). q gets
     Σ w̃ ∇ log q(z | x), whose bias against the gradient of KL(p(z | x) ‖ q) vanishes as K grows.
@@ -49,7 +49,9 @@ class ReweightedWakeSleep(Variational):
         if not 0 <= sleep <= 1:
             raise ValueError(f"sleep is a share from 0 to 1, got {sleep}.")
         if samples < 2 and sleep < 1:
-            raise ValueError("One sample always has weight 1, and teaches q nothing. Use 2 or more, or lvm.WakeSleep.")
+            raise ValueError(
+                "One sample always has weight 1, and teaches q nothing. Use 2 or more, or lvm.objectives.WakeSleep."
+            )
         self.sleep = float(sleep)
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Estimate:

@@ -1,11 +1,12 @@
 """How the ELBO weighs its KL. A weight changes the loss, and never the reported bound."""
 
+import math
 from typing import Literal
 
 from torch import Tensor, nn
 
 from lvm.functional import sum_trailing
-from lvm.objectives.base import Counting
+from lvm.objectives.base import Ramp
 from lvm.protocols import Layers
 
 
@@ -22,8 +23,7 @@ class Beta(KLWeight):
 
     def __init__(self, beta: float = 1.0) -> None:
         super().__init__()
-        if not beta >= 0:
-            raise ValueError(f"beta must be at least 0, got {beta}.")
+        check_weights(beta=beta)
         self.beta = float(beta)
 
     def forward(self, kl: Layers) -> Tensor:
@@ -61,7 +61,7 @@ class FreeBits(KLWeight):
         return total(tuple(group.clamp(min=self.nats) for group in groups))
 
 
-class Warmup(Counting, KLWeight):
+class Warmup(Ramp, KLWeight):
     """Raises the KL's weight from 0 in a straight line, once or in cycles.
 
     Bowman et al. (2016), "Generating Sentences from a Continuous Space";
@@ -74,14 +74,66 @@ class Warmup(Counting, KLWeight):
     """
 
     def __init__(self, steps: int, period: int | None = None, to: float | KLWeight = 1.0) -> None:
-        super().__init__()
-        if steps < 1 or (period is not None and period < steps):
-            raise ValueError(f"Warmup needs at least 1 step, and a period no shorter, got {steps} and {period}.")
-        self.steps, self.period, self.weight = steps, period, as_weight(to)
+        super().__init__(steps)
+        if period is not None and period < steps:
+            raise ValueError(f"Warmup needs a period no shorter than its steps, got {period} and {steps}.")
+        self.period, self.weight = period, as_weight(to)
 
     def forward(self, kl: Layers) -> Tensor:
         step = self.step if self.period is None else self.step % self.period
         return self.weight(kl) * step.clamp(max=self.steps) / self.steps
+
+
+class Capacity(Ramp, KLWeight):
+    """β |KL − C|, where the capacity C rises in a straight line from 0 to ``nats`` over ``steps`` updates.
+
+    Burgess et al. (2018), "Understanding disentangling in β-VAE", who call the weight γ. The KL is the batch mean,
+    summed over layers and dimensions.
+
+    Examples:
+        >>> weight = Capacity(nats=20, steps=4, beta=100)
+        >>> weight.advance()
+        >>> weight((torch.tensor([1.0, 2.0]),))  # C = 5
+        tensor(200.)
+    """
+
+    def __init__(self, nats: float, steps: int, beta: float = 100.0) -> None:
+        super().__init__(steps)
+        check_weights(nats=nats, beta=beta)
+        self.nats, self.beta = float(nats), float(beta)
+
+    def forward(self, kl: Layers) -> Tensor:
+        rate = total(kl)
+        return self.beta * (rate - self.nats * self.progress(rate.dtype)).abs()
+
+
+class BetaRamp(Ramp, KLWeight):
+    """β × KL, where β goes in a straight line from ``start`` to ``end`` over ``steps`` updates.
+
+    From a high start the latents wake one at a time, as under a rising `Capacity`, and the loss ends as a β-VAE's.
+
+    Examples:
+        >>> weight = BetaRamp(start=32, end=4, steps=2)
+        >>> weight.advance()
+        >>> weight((torch.tensor(1.0),))
+        tensor(18.)
+    """
+
+    def __init__(self, start: float, end: float, steps: int) -> None:
+        super().__init__(steps)
+        check_weights(start=start, end=end)
+        self.start, self.end = float(start), float(end)
+
+    def forward(self, kl: Layers) -> Tensor:
+        rate = total(kl)
+        return (self.end + (self.start - self.end) * (1 - self.progress(rate.dtype))) * rate
+
+
+def check_weights(**values: float) -> None:
+    """Refuse, by its name, a weight that is negative or not finite."""
+    for name, value in values.items():
+        if not 0 <= value < math.inf:
+            raise ValueError(f"{name} must be a finite number of at least 0, got {value}.")
 
 
 def as_weight(beta: float | KLWeight) -> KLWeight:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def code_usage(usage: CodeUsage | Mapping[str, CodeUsage], path: Destination = None) -> "Figure":
-    """Plot how often each code occurs, the commonest first, from `lvm.code_usage`. A mapping gives a panel a name."""
+    """Plot how often each code occurs, the commonest first. A mapping gives a panel for each name."""
     named = usage if isinstance(usage, Mapping) else {"codes": usage}
     page, panels = figure(len(named))
     for panel, (name, (counts, perplexity, share)) in zip(panels, named.items(), strict=True):

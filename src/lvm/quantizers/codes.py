@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lvm.runtime import free_to_read, widen
 
-_GROUP = 32  # codes whose best score is found by one vectorised reduction
+_GROUP = 32  # codes whose best score is found by one vectorized reduction
 
 
 class Quantized(NamedTuple):
@@ -58,7 +58,7 @@ def checked_indices(indices: Tensor, codes: int) -> Tensor:
 def look_up(codebook: Tensor, indices: Tensor) -> Tensor:
     """Return the values (batch, dim, ...) of indices (batch, ...). A bad index raises on the CPU, and else gives NaN.
 
-    Example:
+    Examples:
         >>> look_up(torch.tensor([[1.0, 2.0], [3.0, 4.0]]), torch.tensor([1], dtype=torch.uint8))
         tensor([[3., 4.]])
     """
@@ -71,7 +71,7 @@ def look_up(codebook: Tensor, indices: Tensor) -> Tensor:
 def code_usage(indices: Tensor, codes: int) -> CodeUsage:
     """Count indices of any shape against a codebook of this size.
 
-    Example:
+    Examples:
         >>> code_usage(torch.tensor([0, 0, 3, 3]), codes=4)
         CodeUsage(counts=tensor([2, 0, 0, 2]), perplexity=tensor(2.), usage=tensor(0.5000))
     """
@@ -114,7 +114,7 @@ def _argmin(scores: Tensor) -> Tensor:
 
 
 def _first_minimum(scores: Tensor) -> Tensor:
-    """Return ``argmin(0)``, overwriting the scores. Torch vectorises ``amin`` on a CPU, but not ``argmin``."""
+    """Return ``argmin(0)``, overwriting the scores. Torch vectorizes ``amin`` on a CPU, but not ``argmin``."""
     rows = torch.arange(len(scores), dtype=scores.dtype, device=scores.device)[:, None]
     worse = scores.sub_(scores.amin(0)).sign_()
     return torch.add(rows, worse, alpha=len(scores)).amin(0).long().clamp_(0, len(scores) - 1)

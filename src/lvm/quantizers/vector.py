@@ -9,7 +9,7 @@ from torch import Tensor, distributed, nn
 from lvm import ranks
 from lvm.functional import sum_trailing
 from lvm.quantizers.codes import Quantized, look_up, nearest_code
-from lvm.runtime import free_to_read, widen
+from lvm.runtime import check_counts, free_to_read, widen
 
 _PROBATION = 2  # the patience for a code that was just drawn from a batch
 
@@ -34,7 +34,7 @@ class VectorQuantizer(nn.Module):
         patience: a code that none of the last ``patience × codes`` vectors chose is dead, and restarts at a vector of
             the batch. A new code gets a patience of 2, and 1 more each time it is chosen. None restarts nothing.
 
-    Example:
+    Examples:
         >>> values, indices, loss = VectorQuantizer(codes=16, dim=3)(torch.randn(2, 3, 5, 7))
         >>> values.shape, indices.shape, loss.shape
         (torch.Size([2, 3, 5, 7]), torch.Size([2, 5, 7]), torch.Size([2]))
@@ -48,7 +48,7 @@ class VectorQuantizer(nn.Module):
     earned: Tensor
     """The patience that each code has earned, before it is capped."""
     placeholder: Tensor
-    """The random start of the codebook, which counts as not initialised for as long as it equals this."""
+    """The random start of the codebook, which counts as not initialized for as long as it equals this."""
 
     def __init__(
         self,
@@ -61,9 +61,8 @@ class VectorQuantizer(nn.Module):
         patience: float | None = 50,
     ) -> None:
         super().__init__()
+        check_counts(codes=codes, dim=dim)
         for name, value, valid, expected in (
-            ("codes", codes, isinstance(codes, int) and codes >= 1, "a whole number from 1 up"),
-            ("dim", dim, isinstance(dim, int) and dim >= 1, "a whole number from 1 up"),
             ("commitment", commitment, 0 <= commitment < math.inf, "a finite number from 0 up"),
             ("update", update, update in ("ema", "gradient"), "'ema' or 'gradient'"),
             ("decay", decay, 0 <= decay < 1, "at least 0 and below 1"),
@@ -89,7 +88,7 @@ class VectorQuantizer(nn.Module):
         dtype, grid = torch.promote_types(z.dtype, self.codebook.dtype), (len(z), *z.shape[2:])
         vectors = widen(z.to(dtype)).movedim(1, -1).reshape(-1, self.dim)
         if self.training:
-            self._initialise(vectors.detach())
+            self._initialize(vectors.detach())
         codebook = self.codebook.to(vectors.dtype, copy=True)  # backward needs it as it was before the update
         weights = widen(self.counts)[:, None] + 1e-12
         indices = nearest_code(vectors, codebook, (weights * codebook.detach()).sum(0) / weights.sum())
@@ -105,7 +104,7 @@ class VectorQuantizer(nn.Module):
         return look_up(self.codebook, indices)
 
     @torch.no_grad()
-    def _initialise(self, vectors: Tensor) -> None:
+    def _initialize(self, vectors: Tensor) -> None:
         points, fresh = self._points(vectors), (self.codebook == self.placeholder).all()
         if _perhaps(fresh):
             finite = torch.linalg.vector_norm(vectors, dim=1).isfinite()

@@ -52,7 +52,7 @@ def check_causal(model: nn.Module, shape: Shape | None = None, *, levels: int = 
         levels: a bare network gets floats that hold whole numbers below this.
         inputs: ``context=`` or ``z=``, if the model takes them. The first row is used.
 
-    Example:
+    Examples:
         >>> from lvm.nn import MaskedConv2d
         >>> check_causal(MaskedConv2d(1, 4, 3, "A"), (1, 5, 7))
         >>> check_causal(MaskedConv2d(1, 4, 3, "B"), (1, 5, 7))  # doctest: +ELLIPSIS
@@ -103,7 +103,7 @@ def _leak(mode: str, shape: tuple[int, ...], position: int, channel: int) -> str
     place = f"entry {channel}"
     if len(shape) > 1:
         place = f"row {position // shape[-1]}, column {position % shape[-1]}, channel {channel}"
-    hint = "Every path from the input needs a mask 'A', and no layer may pool or normalise over positions."
+    hint = "Every path from the input needs a mask 'A', and no layer may pool or normalize over positions."
     if mode == "train":
         hint = "BatchNorm does this, since in training it takes its statistics from every position."
     return f"Not causal in {mode} mode: the output for {place} depends on its own value or a later one. {hint}"
@@ -120,7 +120,7 @@ def check_normalized(
         levels: the number of levels, unless the model states it.
         inputs: ``context=`` or ``z=``, if the model takes them. The first row is used.
 
-    Example:
+    Examples:
         >>> import lvm
         >>> check_normalized(lvm.PixelCNN((1, 2, 2), lvm.likelihoods.Bernoulli(), channels=4, layers=1))
     """
@@ -146,6 +146,6 @@ def check_normalized(
             total = sum(map(probability, examples))
             if not abs(total - 1) < 1e-4:
                 raise AssertionError(
-                    f"Not normalised in {mode} mode: the probabilities of all {len(examples)} examples sum to "
+                    f"Not normalized in {mode} mode: the probabilities of all {len(examples)} examples sum to "
                     f"{total:.6g}, not 1. lvm.testing.check_causal finds an output that sees what it predicts."
                 )

@@ -75,7 +75,7 @@ def _centred_ranks(columns: Tensor) -> Tensor:
 
 
 def check_density(draws: Tensor, score: Score, support: constraints.Constraint | None, what: str) -> str | None:
-    """Raise an ``AssertionError`` if draws and density disagree, or the density is not normalised.
+    """Raise an ``AssertionError`` if draws and density disagree, or the density is not normalized.
 
     Returns None if all is well, or the reason why the test could not decide.
     """
@@ -112,7 +112,7 @@ def check_density(draws: Tensor, score: Score, support: constraints.Constraint |
     error = math.sqrt(max(1 / max(overlap, 1e-9) - 4 / len(pool), 0))
     if overlap > 10 and abs(log_z) > _ALARM * error + _ROUNDING:
         raise AssertionError(
-            f"Normalisation: the {what}'s density integrates to exp({log_z:.3g} ± {error:.2g}), not to 1. "
+            f"Normalization: the {what}'s density integrates to exp({log_z:.3g} ± {error:.2g}), not to 1. "
             f"Its log_prob lacks a constant of about {-log_z:.3g}."
         )
     if error > _BLURRED:

@@ -50,9 +50,9 @@ class _Subject:
     def batched(self) -> bool:
         return bool(self.inputs) or self.context is not None
 
-    def draw(self, n: int, reparameterised: bool = False) -> Tensor:
+    def draw(self, n: int, reparameterized: bool = False) -> Tensor:
         distribution = self.distribution(n)
-        sample = distribution.rsample if reparameterised and distribution.has_rsample else distribution.sample
+        sample = distribution.rsample if reparameterized and distribution.has_rsample else distribution.sample
         return sample(() if self.batched else (n,))
 
     def score(self, values: Tensor) -> Tensor:
@@ -79,8 +79,8 @@ def _require(condition: Any, message: str) -> None:
 
 def _shapes(subject: _Subject) -> None:
     shape = shape_of(subject.distribution(3))[subject.batched :]
-    for reparameterised in (False, True):
-        values = subject.draw(3, reparameterised)
+    for reparameterized in (False, True):
+        values = subject.draw(3, reparameterized)
         _require(values.shape == (3, *shape), f"Shapes: 3 draws of {shape} came as {tuple(values.shape)}.")
     scores = subject.score(values)
     _require(scores.shape == (3,), f"Shapes: log_prob of {tuple(values.shape)} must keep the first axis, of length 3.")
@@ -177,7 +177,7 @@ def _compare_slopes(subject: _Subject, step: float, rounding: float) -> None:
 
     def drawn() -> Tensor:
         with seeded(0, torch.device("cpu")):
-            return (subject.draw(4, reparameterised=True) * probe).sum()
+            return (subject.draw(4, reparameterized=True) * probe).sum()
 
     functions: dict[str, Callable[[], Tensor]] = {"log_prob": lambda: subject.score(values).sum()}
     if subject.role == "encoder" and distribution.has_rsample:
@@ -284,7 +284,7 @@ def _check(
 
         checks: dict[str, Callable[[_Subject], str | None]] = {
             "shapes": shapes,
-            "normalisation and sampler": density,
+            "normalization and sampler": density,
             "save and load": _saving,
             "gradients": _gradients,
             "device": _device,
@@ -303,7 +303,7 @@ def _check(
 
 
 def check_prior(prior: nn.Module, context: Tensor | None = None, samples: int | None = None) -> Report:
-    """Test a prior's shapes, normalisation, sampler, saving, gradients and device.
+    """Test a prior's shapes, normalization, sampler, saving, gradients and device.
 
     Args:
         prior: it is not changed. Check it after training too: a fresh flow is the identity, which hides its faults.

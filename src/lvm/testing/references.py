@@ -1,4 +1,4 @@
-"""Distributions with known, normalised densities, fitted to a sample so that they resemble its source."""
+"""Distributions with known, normalized densities, fitted to a sample so that they resemble its source."""
 
 import math
 from typing import Protocol
@@ -34,7 +34,7 @@ class Histograms:
 
 
 class _Gaussian:
-    """A Gaussian of the standardised rows or, for heavy tails, of their asinh."""
+    """A Gaussian of the standardized rows or, for heavy tails, of their asinh."""
 
     def __init__(self, rows: Tensor, heavy: bool, full: bool) -> None:
         self.centre, self.heavy = rows.median(0).values, heavy

@@ -11,6 +11,7 @@ from lvm import ranks
 from lvm.batching import Examples, as_source, for_model
 from lvm.evaluation import activity, encoder_information
 from lvm.evaluation.usage import ACTIVE
+from lvm.runtime import check_counts
 from lvm.training.folder import Row, Run
 from lvm.training.stepper import Stepper
 
@@ -54,8 +55,7 @@ class LaggingInference:
         source = as_source(data)
         if source is None:
             raise TypeError("LaggingInference draws batches at random, so it needs a split, a tensor or a data set.")
-        if min(updates, check_every) < 1:
-            raise ValueError(f"updates and check_every must be at least 1, got {updates} and {check_every}.")
+        check_counts(updates=updates, check_every=check_every)
         self.updates, self.check_every, self._source = updates, check_every, source
         self._encoder = encoder if isinstance(encoder, nn.Module) else nn.ModuleList(encoder)
         self._state: dict[str, Any] = {"steps": 0, "information": -math.inf, "aggressive": True}

@@ -15,6 +15,9 @@ from lvm.training.describing import Description, digest, key_of, tensor_text
 START = "the model's start"
 """The key of the entry that says whether the run began with trained weights, and with which."""
 
+# Another release may give its own modules, optimizers and examples other attributes and arguments.
+_RELEASE_MAY_CHANGE = ("model.", "objective.", "optimizer.", "settings.arguments.")
+
 # For each object that has been trained, the entries that training changed, as they were before (None if absent).
 _UNTRAINED: WeakKeyDictionary[Any, dict[str, str | None]] = WeakKeyDictionary()
 
@@ -70,8 +73,8 @@ class Identity:
                 continue
             if key in changing and before in ("absent", "None", "0", "False"):
                 continue  # a cache or a counter
-            if upgraded and "absent" in (before, after) and key.startswith(("model.", "objective.", "optimizer.")):
-                continue  # another release may give its own modules and optimizers other attributes
+            if upgraded and "absent" in (before, after) and key.startswith(_RELEASE_MAY_CHANGE):
+                continue
             edited = key in sources and key in old
             found[key] = f"the source of {key} was edited" if edited else f"{key} was {before}, is {after}"
         return found

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lvm import ranks
-from lvm.runtime import device_of, dtype_of
+from lvm.runtime import check_counts, device_of, dtype_of
 
 Schedule = Callable[[float], float]
 OptimizerLike = Optimizer | Callable[[list[Tensor]], Optimizer]
@@ -21,8 +20,9 @@ def cosine(progress: float) -> float:
 
     Loshchilov and Hutter (2017), "SGDR: Stochastic Gradient Descent with Warm Restarts".
 
-    >>> cosine(0.0), cosine(0.5)
-    (1.0, 0.5)
+    Examples:
+        >>> cosine(0.0), cosine(0.5)
+        (1.0, 0.5)
     """
     return 0.5 * (1 + math.cos(math.pi * progress))
 
@@ -98,9 +98,7 @@ def _can_fuse(parameter: Tensor) -> bool:
 
 def check_numbers(lr: float | None, clip: float | None, average: float | None, **counts: int | None) -> None:
     """Refuse a number that is out of its range, by name."""
-    for name, count in counts.items():
-        if count is not None and (not isinstance(count, Integral) or count < 1):
-            raise ValueError(f"{name} must be a whole number of at least 1, got {count!r}.")
+    check_counts(**{name: count for name, count in counts.items() if count is not None})
     if lr is not None and not 0 <= lr < math.inf:
         raise ValueError(f"lr must be a finite number of at least 0, got {lr!r}.")
     if clip is not None and not clip > 0:

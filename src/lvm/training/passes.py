@@ -17,15 +17,15 @@ Terms = dict[str, Tensor]
 Forward = Callable[[Any, Tensor, Tensor | None], Estimate]
 
 
-def call(objective: Any, x: Tensor, context: Tensor | None) -> Estimate:
+def call_objective(objective: Any, x: Tensor, context: Tensor | None) -> Estimate:
     """Call an objective, which need not take a context."""
     return objective(x) if context is None else objective(x, context)
 
 
 def compiled(cuda_graphs: bool) -> Forward:
-    """Return `call`, compiled as one graph."""
+    """Return `call_objective`, compiled as one graph."""
     # torch counts compilations by code object and stops at 8, so each run gets a copy of its own.
-    own = FunctionType(call.__code__.replace(), call.__globals__)
+    own = FunctionType(call_objective.__code__.replace(), call_objective.__globals__)
     return torch.compile(own, fullgraph=True, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
 
 
@@ -55,7 +55,7 @@ class Passes:
 
     def run(self, x: Tensor, context: Tensor | None, only: list[Tensor] | None) -> Terms:
         """Add the gradient of the batch's loss to the parameters' ``grad``, and return the batch's terms."""
-        forward: Forward = call
+        forward: Forward = call_objective
         if self.fast is not None and self.layout.full:  # a short last batch would be compiled anew
             forward = self.fast
             torch.compiler.cudagraph_mark_step_begin()

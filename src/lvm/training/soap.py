@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lvm.runtime import check_counts
+
 _SIDES = ("rows", "columns")
 
 
@@ -43,8 +45,7 @@ class SOAP(Optimizer):
         counts = {"warmup": warmup, "refresh": refresh, "largest": largest}
         if not (all(rate >= 0 for rate in rates.values()) and eps > 0 and all(0 <= beta < 1 for beta in betas)):
             raise ValueError(f"SOAP needs betas in [0, 1), eps above 0 and no negative rate, got {betas} and {rates}.")
-        if min(counts.values()) < 1:
-            raise ValueError(f"SOAP needs counts of at least 1, got {counts}.")
+        check_counts(**counts)
         super().__init__(params, rates | counts | {"betas": betas})
 
     @torch.no_grad()

@@ -20,7 +20,7 @@ _REFUSED = re.compile(r"Expected parameter .*invalid values.*\b(nan|inf)\b", re.
 
 def skips_on_device(optimizer: Optimizer, device: torch.device) -> bool:
     """Return whether the optimizer can skip a step by a flag that stays on the device, as fused Adam can."""
-    # Not fused SGD: if it skips its first step, its momentum is left uninitialised.
+    # Not fused SGD: if it skips its first step, its momentum is left uninitialized.
     fused = isinstance(optimizer, torch.optim.Adam) and all(group.get("fused") for group in optimizer.param_groups)
     return device.type == "cuda" and fused
 
@@ -139,7 +139,7 @@ class Stepper:
         return torch.linalg.vector_norm(torch.stack(checked + self.statistics.magnitudes()), math.inf)
 
     def _follow_first(self) -> None:
-        """Take what the first process's forward pass wrote: buffers, and weights if it may have initialised them."""
+        """Take what the first process's forward pass wrote: buffers, and weights if it may have initialized them."""
         tensors = list(self.objective.buffers())
         if not (self._has_stepped and self.passes.layout.split):
             tensors += self.objective.parameters()

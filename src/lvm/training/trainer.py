@@ -19,7 +19,7 @@ from lvm.training.feed import Feed, reseed
 from lvm.training.files import encode_state, jsonable, write_atomically
 from lvm.training.folder import CHECKPOINT, WEIGHTS, Row, Run, append_row, sync_rows, write_if_changed
 from lvm.training.options import Schedule
-from lvm.training.passes import call, terms_of
+from lvm.training.passes import call_objective, terms_of
 from lvm.training.progress import Progress, say
 from lvm.training.signals import HeldSignals, Interrupted
 from lvm.training.state import Attributes, Means
@@ -191,7 +191,7 @@ class Trainer:
             with evaluating(self.objective), torch.no_grad(), full_precision(self.stepper.device):
                 for x, context in valid.fixed():
                     with ranks.alone():  # the others may have fewer batches
-                        terms = terms_of(self.objective, call(self.objective, x, context))
+                        terms = terms_of(self.objective, call_objective(self.objective, x, context))
                     unread.append((list(terms), torch.stack(list(terms.values())), len(x)))
                     if self.signals.pending is not None:
                         break

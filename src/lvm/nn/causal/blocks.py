@@ -16,7 +16,7 @@ def pointwise(in_channels: int, out_channels: int, bias: bool = True) -> MaskedC
 class GatedActivation(nn.Module):
     """tanh(a) · σ(b), where a and b are the two halves of the channels, or of each colour's group of channels.
 
-    Example:
+    Examples:
         >>> GatedActivation()(torch.tensor([[100.0, 0.0]]))
         tensor([[0.5000]])
     """
@@ -81,7 +81,7 @@ class GatedBlock(nn.Module):
         dilation: the distance between taps.
         context: as for `ContextBias`.
 
-    Example:
+    Examples:
         >>> x = torch.zeros(2, 1, 5, 7)
         >>> vertical, horizontal = GatedBlock(8, 8)(*GatedBlock(1, 8, mask="A")(x, x))
         >>> horizontal.shape
@@ -173,7 +173,7 @@ class CausalAttention(nn.Module):
         memory: channels of a second input that gives the keys and values; by default x gives them. It may hold the
             pixels themselves, since no position attends to itself.
 
-    Example:
+    Examples:
         >>> CausalAttention(8, 4, heads=2)(torch.zeros(2, 8, 5, 7)).shape
         torch.Size([2, 4, 5, 7])
     """

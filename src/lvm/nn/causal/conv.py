@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lvm.nn.causal.operations import Degrees, Window, causal_conv, causal_upsample
+from lvm.runtime import check_counts
 
 Mask = Literal["A", "B"]
 Stack = Literal["vertical", "horizontal"]
@@ -43,8 +44,7 @@ class _CausalConv(nn.Module):
         degrees: Degrees | None = None,
     ) -> None:
         super().__init__()
-        if min(in_channels, out_channels, dilation) < 1:
-            raise ValueError(f"Channels and dilation must be at least 1, got {in_channels, out_channels, dilation}.")
+        check_counts(in_channels=in_channels, out_channels=out_channels, dilation=dilation)
         rows, columns = (range(min(offsets), max(offsets) + 1) for offsets in zip(*taps, strict=True))
         self.window, self._degrees = Window(rows[0], columns[0], tuple(taps), dilation), degrees
         bound = (in_channels * len(taps)) ** -0.5
@@ -84,7 +84,7 @@ class MaskedConv2d(_CausalConv):
         dilation: the distance between taps.
         bias: whether to add a learned bias.
 
-    Example:
+    Examples:
         >>> MaskedConv2d(1, 8, 3, "A").window.taps
         ((-1, -1), (-1, 0), (-1, 1), (0, -1))
     """
@@ -131,7 +131,7 @@ class ShiftedConv2d(_CausalConv):
         dilation: the distance between taps.
         bias: whether to add a learned bias.
 
-    Example:
+    Examples:
         >>> ShiftedConv2d(1, 8, (1, 3), "vertical", "A").window.taps
         ((-1, -1), (-1, 0), (-1, 1))
     """
@@ -169,7 +169,7 @@ class ShiftedDownsample(ShiftedConv2d):
 class ShiftedUpsample(ShiftedConv2d):
     """Undo the halving of `ShiftedDownsample` by a shifted transposed convolution.
 
-    Example:
+    Examples:
         >>> x = torch.zeros(1, 4, 5, 7)
         >>> ShiftedUpsample(8, 4, "vertical")(ShiftedDownsample(4, 8, "vertical")(x), x.shape[2:]).shape
         torch.Size([1, 4, 5, 7])

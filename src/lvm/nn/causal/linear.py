@@ -17,7 +17,7 @@ class MaskedLinear(nn.Module):
     A network is autoregressive if its inputs and outputs have the degrees 0, 1, 2, ..., and each path between them
     passes a mask "A". Germain et al. (2015), "MADE: Masked Autoencoder for Distribution Estimation".
 
-    Example:
+    Examples:
         >>> MaskedLinear([0, 1, 2], [0, 1, 2], "A").mask.int().tolist()
         [[0, 0, 0], [1, 0, 0], [1, 1, 0]]
     """
@@ -55,7 +55,7 @@ class MaskedMLP(nn.Module):
         reverse: whether the last entry comes first.
         activation: makes the elementwise function between layers.
 
-    Example:
+    Examples:
         >>> MaskedMLP(5, [32, 32], outputs=2, context=3)(torch.zeros(4, 5), torch.zeros(4, 3)).shape
         torch.Size([4, 10])
     """

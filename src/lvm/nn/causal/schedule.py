@@ -18,7 +18,7 @@ class Track:
         slope: that of the lines, or None for rows.
         singly: whether each position of a row is a visit of its own.
 
-    Example:
+    Examples:
         >>> [list(range(9)[span]) for span in Track((3, 3), slope=2).spans]
         [[0], [1], [2, 3], [4], [5, 6], [7], [8]]
     """
