@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check gpu-check
+.PHONY: demo test check docs gpu-check
 
 demo: .venv/installed
 	$(BIN)/python examples/vae.py
@@ -14,6 +14,9 @@ check: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
 
 # Installs nothing, so that it runs with no network: it takes .venv if there is one, and else the Python at hand.
 gpu-check:

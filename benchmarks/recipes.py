@@ -45,7 +45,62 @@ class Row:
         return [f"examples/{self.command}{flags} --data {self.data} --seed {seed}" for seed in self.seeds]
 
 
+SOAP = "--optimizer soap --weight-decay 0.02"
+MLP = f"{SOAP} --valid-size 2000 --eval-samples 5000"
+IWAE_PAPER = "--samples 50 --gradient pathwise --batch-size 20 --lr 0.001 --epochs 3280 --eval-samples 5000"
+IWAE_DIFFERS = (
+    "Adam keeps its default ε, and its rate falls to 0 on a cosine, where the paper's steps down to 0.0001. "
+    "5,000 training images are held out, and choose the best weights."
+)
+
 ROWS = {
+    "vae": Row(
+        "VAE, the IWAE paper's one layer",
+        MNIST,
+        f"vae.py --gradient stl --batch-size 500 --lr 0.01 --steps 24000 {MLP}",
+        paper="86.76",
+        target=87.5,
+        differs="The paper's network, with the gradient that sticks the landing. The paper trains for 3,280 epochs.",
+    ),
+    "iwae": Row(
+        "IWAE, one layer, k = 5",
+        MNIST,
+        f"iwae.py --batch-size 300 --lr 0.005 --steps 16000 {MLP}",
+        paper="85.54",
+        target=86.5,
+        differs="The paper's network, with the DReG gradient.",
+    ),
+    "iwae-two-layers": Row(
+        "IWAE, two layers, k = 5",
+        MNIST,
+        f"iwae.py --layers 2 --batch-size 300 --lr 0.004 --steps 16000 {MLP}",
+        paper="83.89",
+        target=85.0,
+        differs="The paper's network, with the DReG gradient.",
+    ),
+    "vamp-prior": Row(
+        "VampPrior against the standard prior",
+        STATIC,
+        "vamp_prior.py --batch-size 500 --lr 0.005 --steps 5000 --warmup 1000 --optimizer soap --weight-decay 0.2 "
+        "--valid-size 2000 --eval-samples 5000",
+        baseline="--prior standard",
+        paper="85.57",
+        gain=1.5,
+        differs="The paper's gated networks, 40 latents and 500 pseudo-inputs, which here start at training images. "
+        "The weight decay acts on them too. Both priors get the same recipe.",
+    ),
+    "iaf": Row(
+        "IAF against diagonal, convolutional",
+        MNIST,
+        f"iaf_vae.py --stages 3 --flow-width 256 --flow-steps 4 --batch-size 128 --lr 0.004 --steps 11000 {SOAP} "
+        "--eval-samples 128",
+        baseline="--flow-steps 0",
+        paper="79.10",
+        target=84,
+        gain=1,
+        differs="The paper's 32 latents, with smaller residual networks and a smaller flow. Both posteriors get the "
+        "same steps.",
+    ),
     "gated-pixelcnn": Row(
         "Gated PixelCNN",
         STATIC,
@@ -53,16 +108,96 @@ ROWS = {
         "--steps 8000 --valid-size 500",
         paper="81.30 (PixelCNN)",
         target=82.5,
-        differs="",
+        differs="The paper's figure is for the plain PixelCNN. This one is gated and dilated, and sees each image "
+        "fewer than 3 times.",
+    ),
+    "vlae": Row(
+        "VLAE",
+        STATIC,
+        f"vlae.py --layers 3 --free-bits 10 --batch-size 64 --lr 0.004 --steps 8000 {SOAP} --valid-size 1000 "
+        "--eval-size None --eval-samples 64",
+        paper="79.03",
+        target=82.5,
+        least_kl=2,
+        differs="Four masked layers of 16 filters and 32 latents, where the paper has six of 12, and 64 latents. The "
+        "weights are not averaged.",
     ),
     "vq-vae": Row(
         "VQ-VAE, Sonnet's recipe",
         CIFAR_10K,
         "sonnet_vq_vae.py --steps 10000 --average 0.99",
-        paper="0.056",
+        paper="0.056 on training batches, at perplexity 326",
         figure="error",
         target=0.056,
         also={"train_error": "last training batches", "train_perplexity": "their perplexity"},
+        differs="The figure is the mean squared error over the data's variance. Network, loss and Adam's constant rate "
+        "are the notebook's. Here the codes start from data, dead ones restart, and the test images are scored with "
+        "averaged weights. These are not full CIFAR-10 scores: 35 passes over 9,000 images flatter the training error.",
+    ),
+    "beta-vae": Row(
+        "β-VAE metric, β = 4 against 1",
+        "sprites",
+        "beta_vae.py",
+        baseline="--beta 1",
+        seeds=(0, 1, 2),
+        paper="99% against 62%",
+        figure="beta_vae_metric",
+        target=0.85,
+        gain=0,
         differs="",
+    ),
+    "iwae-k50": Row(
+        "IWAE, one layer, k = 50", "mnist", f"iwae.py {IWAE_PAPER}", paper="84.78", differs=IWAE_DIFFERS, gpu=True
+    ),
+    "iwae-two-layers-k50": Row(
+        "IWAE, two layers, k = 50",
+        "mnist",
+        f"iwae.py --layers 2 {IWAE_PAPER}",
+        paper="82.90",
+        differs=IWAE_DIFFERS,
+        gpu=True,
+    ),
+    "pixelcnn-cifar10": Row(
+        "PixelCNN",
+        "cifar10",
+        "pixelcnn.py --softmax --channels 128 --layers 15 --batch-size 16 --lr 0.001 --epochs 200 --average 0.9995",
+        paper="3.14",
+        figure="bits_per_dim",
+        gpu=True,
+        differs="Adam and averaged weights in place of RMSProp. The blocks have no bottleneck, and the colours are "
+        "ordered in the head alone. The number of epochs is our guess.",
+    ),
+    "gated-pixelcnn-cifar10": Row(
+        "Gated PixelCNN",
+        "cifar10",
+        "gated_pixelcnn.py --no-conditional --softmax --channels 128 --layers 15 --batch-size 32 --lr 0.001 "
+        "--epochs 200 --average 0.9995",
+        paper="3.03",
+        figure="bits_per_dim",
+        gpu=True,
+        differs="The blocks are dilated. Their sizes are the PixelCNN row's, and the epochs are our guess.",
+    ),
+    "pixelcnn-pp-cifar10": Row(
+        "PixelCNN++",
+        "cifar10",
+        "pixelcnn_pp.py --channels 160 --layers 5 --components 10 --dropout 0.5 --batch-size 128 --accumulate 2 "
+        "--lr 0.001 --epochs 1000 --average 0.9995",
+        paper="2.92",
+        figure="bits_per_dim",
+        gpu=True,
+        differs="The paper's sizes, with Adam on a cosine schedule and without weight normalization.",
+    ),
+    "flowpp-cifar10": Row(
+        "Flow++, variational against uniform noise",
+        "cifar10",
+        "dequantization.py --couplings 9 --channels 96 --blocks 10 --components 32 --noise-couplings 4 "
+        "--noise-channels 96 --noise-components 32 --batch-size 64 --lr 0.0003 --epochs 400 --average 0.999 "
+        "--eval-samples 256",
+        baseline="--noise uniform",
+        paper="3.08 once converged; 3.29 with uniform noise",
+        figure="bits_per_dim",
+        gpu=True,
+        differs="The paper's sizes, in [a simpler network](dequantization.md#flow) with no attention, dropout or "
+        "normalization, so expect a worse figure. The rate falls on a cosine, where the paper's stays constant.",
     ),
 }

@@ -1,6 +1,6 @@
 """Run named recipes through the example scripts, and write the tables of docs/results.md from the result files.
 
-The same command resumes. A run that has scored the test data is not scored again.
+The same command resumes. A run that has scored the test data is scored again only if its script or data file changed.
 """
 
 import hashlib
@@ -15,13 +15,15 @@ from typing import Any, Literal
 import numpy as np
 import tyro
 from recipes import CIFAR_10K, MNIST, ROWS, Row
-from tables import RESULTS, write_page
+from tables import LIKELIHOODS, RESULTS, write_page
 from timing import hardware
 
 import lvm
 
 ROOT = Path(__file__).resolve().parents[1]
 BRIEFLY = "--steps 3 --batch-size 4 --accumulate 1 --valid-size 4 --split valid --eval-size 4 --eval-samples 2"
+VALIDATING = "--split valid --eval-size 2000 --eval-samples 50"
+OF_ONE_CALL = ("data", "out", "device", "split", "eval_size", "eval_samples")
 STAND_INS = {"mnist": MNIST, "cifar10": CIFAR_10K}
 
 
@@ -30,7 +32,8 @@ class Settings:
     names: tyro.conf.Positional[tuple[str, ...]] = ()
     """Rows of benchmarks/recipes.py. By default all that need no GPU."""
     mode: Literal["test", "valid", "trial", "table"] = "test"
-    """valid trains, and scores 2,000 validation images. trial takes 3 steps. Neither is recorded. table runs nothing."""
+    """valid scores 2,000 validation images by 50 samples, and trial takes 3 steps; neither is recorded.
+    table only writes the tables again."""
     data: Path = Path("data")
     """The folder of the data files."""
     runs: Path = Path("runs/reproduce")
@@ -51,33 +54,60 @@ def data_of(row: Row, settings: Settings) -> str:
 def call(command: str, row: Row, settings: Settings, folder: Path, more: str = "") -> None:
     script, *flags = f"{command} {more}".split()
     flags += ["--data", data_of(row, settings), "--device", settings.device, "--out", str(folder)]
+    if not any(folder.glob("result*.json")):  # so this call trains
+        machines = {*trained_on(folder), hardware(lvm.training.pick_device(settings.device))}
+        lvm.training.write_json(folder / "hardware.json", sorted(machines))
     print(f"\npython {command} {more}", flush=True)
-    if subprocess.run([sys.executable, ROOT / script, *flags], check=False).returncode:
+    child = subprocess.Popen([sys.executable, ROOT / script, *flags])
+    try:
+        child.wait()
+    finally:  # Ctrl-C reaches the child too, which needs time to save
+        child.wait()
+    if child.returncode:
         sys.exit(f"error: {script} failed in {folder}. No result was recorded for its row.")
+
+
+def trained_on(folder: Path) -> list[str]:
+    path = folder / "hardware.json"
+    return json.loads(path.read_bytes()) if path.exists() else []
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:8]
 
 
 def folder_of(name: str, command: str, settings: Settings) -> Path:
     """A changed command gets a new folder: a longer run that went on from a shorter one would have another schedule."""
-    return settings.runs / f"{name}-{hashlib.sha256(command.encode()).hexdigest()[:8]}"
+    return settings.runs / f"{name}-{digest(command.encode())}"
 
 
 def scored(name: str, command: str, settings: Settings) -> dict[str, Any]:
-    """Train and score unless that is done, and return the run's record."""
-    folder = folder_of(name, command, settings)
-    path = folder / "record.json"
-    if not path.exists():
-        call(command, ROWS[name], settings, folder)
+    """Train and score, unless that is done with this script and this data file, and return the run's record."""
+    row, folder = ROWS[name], folder_of(name, command, settings)
+    files = [ROOT / command.split()[0], Path(data_of(row, settings))]
+    path, sources = folder / "record.json", {file.name: digest(file.read_bytes()) for file in files if file.is_file()}
+    if not path.exists() or json.loads(path.read_bytes())["sources"] != sources:
+        call(command, row, settings, folder)  # which refuses a folder that was trained on other data or another model
         config, rows = lvm.training.read_config(folder), lvm.training.read_metrics(folder)
-        curve = [(row["step"], row["valid/bound"]) for row in rows if "valid/bound" in row]
+        curve = [(entry["step"], entry["valid/bound"]) for entry in rows if "valid/bound" in entry]
         record = {
             "command": command,
-            "hardware": hardware(lvm.training.pick_device(settings.device)),
-            "versions": config["versions"],
+            "hardware": trained_on(folder),
+            "torch": config["versions"]["torch"],
+            "sources": sources,
+            "flags": {key: value for key, value in config["notes"]["flags"].items() if key not in OF_ONE_CALL},
             "result": json.loads((folder / "result.json").read_bytes()),
             "validation_bound_by_step": dict(curve[:: -max(len(curve) // 10, 1)][::-1]),
         }
         lvm.training.write_json(path, record)
     return json.loads(path.read_bytes())
+
+
+def paired_stderr(row: Row, runs: list[Path], baselines: list[Path]) -> float:
+    """Return the standard error of the gain. Both sides scored the same images, so their spread mostly cancels."""
+    ours, other = (np.mean([np.load(folder / "scores.npy") for folder in side], 0) for side in (runs, baselines))
+    result = json.loads((runs[0] / "result.json").read_bytes())
+    return (ours - other).std(ddof=1) / len(ours) ** 0.5 * result[row.figure] / result["nll"]
 
 
 def reproduce(name: str, settings: Settings) -> None:
@@ -89,15 +119,12 @@ def reproduce(name: str, settings: Settings) -> None:
                 call(first, row, settings, Path(folder), BRIEFLY)
     elif settings.mode == "valid":
         for command in commands["runs"] + commands["baselines"]:
-            call(command, row, settings, folder_of(name, command, settings), "--split valid --eval-size 2000")
+            call(command, row, settings, folder_of(name, command, settings), VALIDATING)
     else:
         result: dict[str, Any] = {key: [scored(name, c, settings) for c in group] for key, group in commands.items()}
-        if row.baseline and row.figure == "nll":  # both scored the same images, so their spread mostly cancels
-            ours, other = (
-                np.mean([np.load(folder_of(name, c, settings) / "scores.npy") for c in group], 0)
-                for group in commands.values()
-            )
-            result["gain_stderr"] = (ours - other).std(ddof=1) / len(ours) ** 0.5
+        if row.baseline and row.figure in LIKELIHOODS:
+            folders = ([folder_of(name, command, settings) for command in group] for group in commands.values())
+            result["gain_stderr"] = paired_stderr(row, *folders)
         lvm.training.write_json(RESULTS / f"{name}.json", result)
         write_page()
 

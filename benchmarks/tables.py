@@ -13,6 +13,7 @@ import lvm
 
 RESULTS = Path(__file__).resolve().parent / "results"
 PAGE = RESULTS.parents[1] / "docs" / "results.md"
+LIKELIHOODS = ("nll", "bits_per_dim")
 Record = dict[str, Any]
 
 
@@ -84,7 +85,7 @@ def targets(row: Row) -> str:
 
 
 def table(header: str, rows: list[list[str]]) -> str:
-    lines = [header.split(" | "), ["---"] * len(rows[0]), *rows]
+    lines = [header.split(" | "), ["---"] * len(header.split(" | ")), *rows]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
@@ -105,9 +106,12 @@ def sections() -> dict[str, str]:
             runs = result["runs"] + result["baselines"]
             minutes = " + ".join(f"{run['result']['train_seconds'] / 60:.1f}" for run in runs)
             first, seeds = runs[0]["result"], ", ".join(map(str, row.seeds))
-            method = f", {first['method']}" if row.figure in ("nll", "bits_per_dim") else ""
+            method = ""
+            if row.figure in LIKELIHOODS:
+                scoring = " + ".join(f"{run['result']['score_seconds'] / 60:.1f}" for run in runs)
+                method = f", {first['method']}, in {scoring} minutes"
             count = first.get("factor_examples", first["test_examples"])
-            hardware = " and ".join(dict.fromkeys(run["hardware"] for run in runs))
+            hardware = " and ".join(dict.fromkeys(machine for run in runs for machine in run["hardware"]))
             cells = [seeds, minutes, f"{count:,} test images{method}", hardware]
             recipes += "\n" + table("Seed | Minutes of training | Scored on | Hardware", [cells])
     return {

@@ -22,7 +22,9 @@ class Settings(lvm.experiment.Settings):
     components: int = 4
     """Logistics in each coupling's mixture."""
     noise_couplings: int = 2
-    """Couplings in the variational noise, whose networks are half as wide."""
+    """Couplings in the flow of the variational noise."""
+    noise_channels: int = 16
+    noise_components: int = 2
     levels: int | None = None
     """Levels of each pixel, such as 32 for 5 bits. By default the data keeps its own, grey data too."""
     batch_size: int = 16
@@ -43,11 +45,13 @@ def make_model(
     blocks: int = 1,
     components: int = 4,
     noise_couplings: int = 2,
+    noise_channels: int = 16,
+    noise_components: int = 2,
 ) -> lvm.Dequantized:
     density = lvm.FlowPP(shape, couplings=couplings, channels=channels, blocks=blocks, components=components)
     if noise == "uniform":
         return lvm.Dequantized(density, levels)
-    sizes = {"couplings": noise_couplings, "channels": -(-channels // 2), "components": -(-components // 2)}
+    sizes = {"couplings": noise_couplings, "channels": noise_channels, "components": noise_components}
     return lvm.Dequantized(density, levels, lvm.models.FlowNoise(shape, levels, **sizes))
 
 
@@ -60,17 +64,9 @@ def main(settings: Settings) -> None:
     data = experiment.data
     if data.levels is None or len(data.shape) != 3:
         raise SystemExit(f"error: Flow++ needs images of whole levels, got {experiment.form} data shaped {data.shape}.")
-    model = experiment.build(
-        make_model,
-        shape=data.shape,
-        levels=data.levels,
-        noise=settings.noise,
-        couplings=settings.couplings,
-        channels=settings.channels,
-        blocks=settings.blocks,
-        components=settings.components,
-        noise_couplings=settings.noise_couplings,
-    )
+    names = "noise couplings channels blocks components noise_couplings noise_channels noise_components"
+    sizes = {name: getattr(settings, name) for name in names.split()}
+    model = experiment.build(make_model, shape=data.shape, levels=data.levels, **sizes)
     experiment.fit(lvm.ELBO(model), schedule=warm_cosine)
 
     # With one draw, the estimate is the bound that was trained, which papers on flows report.

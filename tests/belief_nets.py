@@ -19,13 +19,13 @@ def _scrambled(model):
 
 
 def categorical():
-    encoder = lvm.CategoricalEncoder(lvm.nn.MLP(3, [], (2, 3)))
-    return _scrambled(lvm.VAE(encoder, _decoder((2, 3)), lvm.CategoricalPrior((2, 3))))
+    encoder = lvm.discrete.CategoricalEncoder(lvm.nn.MLP(3, [], (2, 3)))
+    return _scrambled(lvm.VAE(encoder, _decoder((2, 3)), lvm.discrete.CategoricalPrior((2, 3))))
 
 
 def stacked():
-    upper = lvm.VAE(lvm.BernoulliEncoder(nn.Linear(2, 1)), _decoder(1, 2), lvm.BernoulliPrior(1))
-    return _scrambled(lvm.StackedVAE(lvm.BernoulliEncoder(nn.Linear(3, 2)), _decoder(2), upper))
+    upper = lvm.VAE(lvm.discrete.BernoulliEncoder(nn.Linear(2, 1)), _decoder(1, 2), lvm.discrete.BernoulliPrior(1))
+    return _scrambled(lvm.StackedVAE(lvm.discrete.BernoulliEncoder(nn.Linear(3, 2)), _decoder(2), upper))
 
 
 class Coins(nn.Module):
@@ -54,8 +54,8 @@ class _Twice(nn.Module):
 
 def top_down():
     layers = [
-        lvm.TopDownLayer(Coins(1, 2), Coins(4, 2), _Join()),
-        lvm.TopDownLayer(lvm.BernoulliPrior(1), Coins(3, 1), _Join()),
+        lvm.models.TopDownLayer(Coins(1, 2), Coins(4, 2), _Join()),
+        lvm.models.TopDownLayer(lvm.discrete.BernoulliPrior(1), Coins(3, 1), _Join()),
     ]
     return _scrambled(lvm.TopDownVAE(_Twice(), layers, Coins(3, 3)))
 
@@ -70,7 +70,7 @@ def _coins(value, logits):
 def tables(model, x):
     """p(x, z) and q(z | x) of one example in every state, differentiable, and with none of lvm's scoring."""
     x = x.to(torch.get_default_dtype()).reshape(1, 3)
-    if isinstance(getattr(model, "prior", None), lvm.CategoricalPrior):
+    if isinstance(getattr(model, "prior", None), lvm.discrete.CategoricalPrior):
         z = torch.eye(3)[all_examples((2,), 3)]
         prior, q = ((z * logits.softmax(-1)).sum(2).prod(1) for logits in (model.prior.logits, model.encoder.net(x)))
         return prior * _coins(x, model.decoder.net(z)), q

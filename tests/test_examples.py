@@ -34,6 +34,7 @@ def run(name, monkeypatch, *flags):
     brief = ["--steps", "2", "--batch-size", "4", "--eval-size", "4", "--eval-samples", "2", "--device", "cpu"]
     monkeypatch.setattr(sys, "argv", [name, *brief, *map(str, flags)])
     lvm.experiment.launch(module.main, module.Settings)
+    assert torch.tensor(1e-40) * 1 > 0, "Subnormal floats are still flushed."
     return module
 
 
@@ -90,6 +91,31 @@ def test_the_sonnet_example_reports_the_squared_error_over_the_variance(tmp_path
     assert result["train_error"] == pytest.approx(error(data.train.images), rel=0.01)  # only the codebook has moved
 
 
+def test_the_sonnet_example_has_the_notebooks_loss():
+    x, variance = torch.randint(256, (2, 3, 8, 12), dtype=torch.uint8), 0.06
+    model = importlib.import_module("sonnet_vq_vae").make_model((3, 8, 12), 256, variance * 255**2).eval()
+    unit = x / 255 - 0.5
+    z = model.encoder[1:](unit)
+    codes = model.quantizer(z).values
+    theirs = (model.decoder.net[:-1](codes) - unit).square().mean() / variance + 0.25 * (z - codes).square().mean()
+    ours = 2 * lvm.VQLoss(model).eval()(x).loss / x[0].numel() - math.log(2 * math.pi * variance * 255**2)
+    assert ours.item() == pytest.approx(theirs.item(), rel=1e-4)
+
+
+def test_a_run_of_an_earlier_release_resumes_although_the_example_has_more_arguments(tmp_path, monkeypatch):
+    monkeypatch.setattr(lvm.plot, "curves", lambda history, path: None)
+    flags, path = ["--data", save_data(tmp_path, (7, 5)), "--out", tmp_path / "run"], tmp_path / "run/config.json"
+    run("vae", monkeypatch, *flags)
+    config = json.loads(path.read_text())
+    del config["identity"]["settings.arguments.network"]
+    path.write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="network was absent"):
+        run("vae", monkeypatch, *flags)
+    path.write_text(json.dumps(config | {"versions": config["versions"] | {"lvm": "0.1.0"}}))
+    run("vae", monkeypatch, *flags, "--steps", 3)
+    assert lvm.training.read_metrics(path.parent)[-1]["step"] == 3
+
+
 def test_a_report_on_the_validation_data_does_not_depend_on_the_test_data(tmp_path, monkeypatch):
     monkeypatch.setattr(lvm.plot, "curves", lambda history, path: None)
     path, out = save_data(tmp_path, (7, 5)), tmp_path / "run"
@@ -98,7 +124,7 @@ def test_a_report_on_the_validation_data_does_not_depend_on_the_test_data(tmp_pa
         np.savez(path, **arrays | {"x_test": test})
         for split in ("valid", "test"):
             run("vae", monkeypatch, *flags, "--split", split)
-            result = json.loads((out / "result.json").read_text())
+            result = json.loads((out / f"result{'-valid' * (split == 'valid')}.json").read_text())
             reports.setdefault(result["split"], set()).add((result["nll"], (out / "reconstructions.png").read_bytes()))
     assert (len(reports["valid"]), len(reports["test"])) == (1, 2)
 

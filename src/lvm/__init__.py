@@ -4,8 +4,10 @@ The top level has the models, the usual parts and objectives, `fit` and the like
 """
 
 from lvm import (
+    batching,
     data,
     discrete,
+    distributions,
     encoders,
     evaluation,
     experiment,
@@ -64,9 +66,11 @@ __all__ = [
     "VampPrior",
     "VectorQuantizer",
     "annealed_log_likelihood",
+    "batching",
     "binarize",
     "data",
     "discrete",
+    "distributions",
     "encoders",
     "evaluation",
     "experiment",

@@ -1,6 +1,7 @@
 """One run of an example that trains on images, from its flags to its report."""
 
 import os
+import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cached_property, partial
@@ -148,7 +149,7 @@ class Experiment:
         self._draw(model, likelihood)
         if likelihood:
             result |= self._score(model)
-        write_json(self.path("result.json"), result | {"seed": flags.seed, "device": str(self.device)} | extra)
+        write_json(self._of_split("result", "json"), result | {"seed": flags.seed, "device": str(self.device)} | extra)
         print(f"Pictures, weights and results are in {self.path('')}{os.sep}")
         return result | extra
 
@@ -162,12 +163,17 @@ class Experiment:
         sizes = None if part.effective_sample_size is None else _joined(part.effective_sample_size)
         return replace(part, values=_joined(part.values), effective_sample_size=sizes)
 
+    def _of_split(self, stem: str, suffix: str) -> Path:
+        """Return a path for a report, so that one on the validation data never replaces one on the test data."""
+        return self.path(f"{stem}{'-valid' * (self.settings.split == 'valid')}.{suffix}")
+
     def _score(self, model: nn.Module) -> dict[str, Any]:
+        start = time.monotonic()
         score = self.log_likelihood(model)
         print(f"{self.settings.split.capitalize()}, {self.form}: {score}")
-        np.save(self.path("scores.npy"), score.values.numpy())
+        np.save(self._of_split("scores", "npy"), score.values.numpy())
         entries: dict[str, Any] = {"nll": score.nll, "nll_stderr": score.stderr, "bits_per_dim": score.bits_per_dim}
-        entries["method"] = score.method
+        entries |= {"method": score.method, "score_seconds": time.monotonic() - start}
         if self.data.levels is not None and score.bits_per_dim is not None:
             baseline = independent_pixels(self.data.train.subset(10_000), self.test, self.data.levels)
             print(f"Independent pixels: {baseline.nll:.2f} nats, {baseline.bits_per_dim:.4f} bits/dim")
@@ -196,7 +202,13 @@ class Experiment:
 def _optimizer(flags: Settings) -> OptimizerLike | None:
     if flags.optimizer == "soap":
         return partial(SOAP, weight_decay=flags.weight_decay)
-    return partial(torch.optim.AdamW, weight_decay=flags.weight_decay) if flags.weight_decay else None
+    return partial(_adamw, flags.weight_decay) if flags.weight_decay else None
+
+
+def _adamw(decay: float, parameters: list[Tensor]) -> torch.optim.Optimizer:
+    """Like SOAP, it shrinks matrices and spares vectors."""
+    matrices, vectors = ([item for item in parameters if (item.ndim > 1) == wanted] for wanted in (True, False))
+    return torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0.0}], weight_decay=decay)
 
 
 def _joined(part: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class Settings:
     optimizer: Literal["adam", "soap"] = "adam"
     """SOAP's updates cost more and go much further. It likes a larger batch, and a rate near 0.01."""
     weight_decay: float = 0.0
-    """Each update shrinks the weights by this times the learning rate."""
+    """Each update shrinks the weight matrices by this times the learning rate."""
     clip: float | None = None
     """The largest norm of the gradient."""
     average: float | None = None
@@ -87,9 +87,10 @@ def launch(main: Callable[[Flags], object], flags: type[Flags]) -> None:
     """Fill a dataclass from the command line, and call ``main`` with it. Under torchrun, one process prints."""
     import tyro
 
-    torch.set_flush_denormal(True)  # the gradients of saturated pixels underflow, which is slow on a CPU
     try:
         with ExitStack() as stack:
+            torch.set_flush_denormal(True)  # the gradients of saturated pixels underflow, which is slow on a CPU
+            stack.callback(torch.set_flush_denormal, False)
             if ranks.local_rank() is not None and int(os.environ["RANK"]) > 0:  # an error still shows, after the block
                 nowhere = stack.enter_context(Path(os.devnull).open("w", encoding="utf-8"))
                 stack.enter_context(redirect_stdout(nowhere))

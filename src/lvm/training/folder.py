@@ -13,7 +13,7 @@ from torch import nn
 from lvm.training.files import PARTIAL, check_format, read_state, write_atomically, writing
 
 CONFIG, METRICS, WEIGHTS, CHECKPOINT = "config.json", "metrics.jsonl", "model.safetensors", "checkpoint.safetensors"
-OUTPUTS = (CONFIG, METRICS, WEIGHTS, CHECKPOINT, "result.json", "scores.npy", "*.png")
+OUTPUTS = (CONFIG, METRICS, WEIGHTS, CHECKPOINT, "result.json", "result-valid.json", "scores*.npy", "*.png")
 """What a run and its report may overwrite."""
 
 Row = dict[str, Any]

@@ -19,6 +19,9 @@ class SOAP(Optimizer):
     ``largest``, are not rotated, so they get plain Adam. Vyas et al. (2025), "SOAP: Improving and Stabilizing Shampoo
     using Adam".
 
+    The rotation also moves entries whose gradient is always 0. So mask a weight in ``forward``, as lvm's layers do, and
+    not by masking its gradient.
+
     Args:
         params: the parameters, or groups of them.
         lr: the learning rate.

@@ -1,0 +1,112 @@
+"""The recipes are commands that the examples take, and the results page says what the result files say."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import recipes
+import reproduce
+import tables
+from commands import parse
+from recipes import ROWS, Row
+
+from lvm.training.files import jsonable
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_recipe_is_a_command_that_scores_the_whole_test_set(name):
+    row = ROWS[name]
+    for command in row.commands() + row.commands(baseline=True):
+        settings = parse(command)
+        assert settings.split == "test" and (settings.eval_size is None or row.figure == "beta_vae_metric")
+        assert settings.eval_samples == 5000 or not row.command.startswith(("vae", "iwae", "vamp"))
+
+
+@pytest.mark.parametrize("name", [name for name in ROWS if tables.read(name)])
+def test_no_default_has_changed_under_a_result(name):
+    result = tables.read(name)
+    for run in result["runs"] + result["baselines"]:
+        assert run["flags"].items() <= jsonable(vars(parse(run["command"]))).items()
+
+
+def test_the_page_is_what_the_result_files_give():
+    assert tables.page() == tables.PAGE.read_text("utf-8"), "Run benchmarks/reproduce.py --mode table."
+    assert [path.stem for path in tables.RESULTS.glob("*.json") if tables.read(path.stem) is None] == []
+
+
+def runs(figure, *values, **more):
+    return [
+        {"result": {"nll": 100, "nll_stderr": 0.25, figure: value, f"{figure}_stderr": 0.25, **more}}
+        for value in values
+    ]
+
+
+ROW = Row("Title", "sprites", "vae.py", paper="1", differs="")
+
+
+@pytest.mark.parametrize(
+    ("changes", "ours", "other", "text", "met"),
+    [
+        ({"target": 87.5}, [87.5], [], "**87.50 ± 0.25**", True),
+        ({"target": 87.5}, [87.51], [], "**87.51 ± 0.25**", False),
+        ({"baseline": "x", "gain": 1.5}, [86], [88], "a gain of 2.00 ± 0.35", True),
+        ({"baseline": "x", "gain": 1.5}, [88], [86], "a gain of -2.00", False),
+        ({"baseline": "x", "gain": 1, "target": 84}, [85], [88], "against 88.00", False),
+        ({"figure": "bits_per_dim"}, [2.0], [], "**2.000 ± 0.005 bits/dim**", True),
+        ({"also": {"nll": "again"}}, [80], [], "; again 80", True),
+        ({"least_kl": 2}, [80], [], "with 1.5 nats", False),
+        ({"figure": "beta_vae_metric", "target": 0.85}, [0.8, 1.0], [], "**90.0 ± 10.0%**", True),
+        ({"figure": "beta_vae_metric", "baseline": "x", "gain": 0}, [0.9], [0.9], "a gain of 0.0", False),
+    ],
+)
+def test_a_row_is_met_only_if_all_its_targets_are(changes, ours, other, text, met):
+    row = replace(ROW, **changes)
+    result = {"runs": runs(row.figure, *ours, kl=[1.0, 0.5]), "baselines": runs(row.figure, *other)}
+    words, verdict = tables.judged(row, result)
+    assert text in words and verdict is met
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """One small row with a baseline, and files of its own."""
+    np.savez(tmp_path / "mnist.npz", x=np.random.default_rng(0).integers(256, size=(80, 5, 5), dtype=np.uint8))
+    row = Row("Tiny", recipes.MNIST, "vae.py --steps 2 --eval-samples 2", "1", "", "--latents 1", target=0, gain=0)
+    for module in (reproduce, tables):
+        monkeypatch.setattr(module, "ROWS", {"tiny": row})
+        monkeypatch.setattr(module, "RESULTS", tmp_path / "results")
+    monkeypatch.setattr(tables, "PAGE", tmp_path / "results.md")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    tables.PAGE.write_text("Before\n<!-- laptop -->\nold\n<!-- end -->\n<!-- recipes -->\n<!-- end -->\nAfter\n")
+    return reproduce.Settings(data=tmp_path, runs=tmp_path / "runs", device="cpu")
+
+
+def test_a_row_is_run_once_and_is_void_once_its_recipe_changes(project, monkeypatch):
+    reproduce.main(project)
+    page, result = tables.PAGE.read_text("utf-8"), json.loads((tables.RESULTS / "tiny.json").read_bytes())
+    ours, other = (np.load(path) for path in sorted(project.runs.glob("*/scores.npy")))
+    assert result["gain_stderr"] == pytest.approx(np.std(ours - other, ddof=1) / 8**0.5)
+    assert f"{-ours.mean():.2f}" in page and f"{-other.mean():.2f}" in page and "missed" in page
+    assert page.startswith("Before") and page.endswith("After\n") and "old" not in page and "8 test images" in page
+
+    reproduce.main(replace(project, mode="valid"))
+    assert len(list(project.runs.glob("*/result-valid.json"))) == 2
+    monkeypatch.setattr(reproduce, "call", lambda *arguments: pytest.fail("scored again"))
+    reproduce.main(project)
+    assert tables.PAGE.read_text("utf-8") == page
+
+    np.savez(project.data / "mnist.npz", x=np.zeros((80, 5, 5), np.uint8))
+    with pytest.raises(pytest.fail.Exception, match="scored again"):
+        reproduce.main(project)
+
+    tables.ROWS["tiny"] = replace(tables.ROWS["tiny"], command="vae.py --steps 3 --eval-samples 2")
+    reproduce.main(replace(project, mode="table"))
+    assert "not run" in tables.PAGE.read_text("utf-8")
+
+
+def test_bad_requests_name_their_cause_and_record_nothing(project):
+    with pytest.raises(SystemExit, match=r"no row is named huge\. The rows are tiny"):
+        reproduce.main(replace(project, names=("huge",)))
+    with pytest.raises(SystemExit, match=r"mnist\.npz is missing"):
+        reproduce.main(replace(project, data=project.runs))
+    assert not tables.RESULTS.exists() and not project.runs.exists()
