@@ -65,7 +65,7 @@ ROWS = {
     "iwae": Row(
         "IWAE, one layer, k = 5",
         MNIST,
-        f"iwae.py --batch-size 300 --lr 0.005 --steps 16000 {MLP}",
+        f"iwae.py --batch-size 300 --lr 0.005 --steps 13000 {MLP}",
         paper="85.54",
         target=86.5,
         differs="The paper's network, with the DReG gradient.",

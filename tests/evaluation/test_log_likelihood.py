@@ -183,3 +183,11 @@ def test_usage_by_layer_agrees_with_the_elbo():
     assert all(layer.kl_by_dimension.shape == (2,) for layer in usage)
     (mixed,) = lvm.evaluation.latent_usage(MODELS["mixture prior"](), x)
     assert mixed.kl_by_dimension is None and mixed.kl > 0
+
+
+def test_the_pseudo_inputs_of_a_vamp_prior_do_not_shrink_the_pieces():
+    encoder = lvm.GaussianEncoder(lvm.nn.MLP(3, [300], 4))
+    decoder, rows = lvm.Decoder(lvm.nn.MLP(2, [300], 3), lvm.likelihoods.Bernoulli()), []
+    decoder.register_forward_pre_hook(lambda module, inputs: rows.append(len(inputs[0])))
+    lvm.log_likelihood(lvm.VAE(encoder, decoder, lvm.VampPrior(encoder, 3, 500)), torch.ones(1, 3), samples=3000)
+    assert rows == [1, 2999]

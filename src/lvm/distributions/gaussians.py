@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, Independent, MixtureSameFamily
+from torch.nn import functional as F
 
 from lvm.distributions.base import Unvalidated
 from lvm.distributions.operations import as_normal
@@ -28,8 +29,10 @@ class Mixture(MixtureSameFamily):
         loc, scale = normal.loc.flatten(1).double(), normal.scale.flatten(1).double()
         rows, precision = x.flatten(-len(self.event_shape)).double(), scale.square().reciprocal()
         constant = (loc.square() * precision / 2 + scale.log() + math.log(2 * math.pi) / 2).sum(1)
-        log_probs = rows @ (loc * precision).T - rows.square() @ (precision / 2).T - constant
-        return (log_probs.to(normal.loc.dtype) + self.mixture_distribution.logits).logsumexp(-1)
+        powers, weights = torch.cat([rows, rows.square()], -1), torch.cat([loc * precision, precision / -2], 1)
+        terms = F.linear(powers, weights, self.mixture_distribution.logits - constant).to(normal.loc.dtype)
+        # Far components add nothing that a float can hold, and an exp that underflows is slow on a CPU.
+        return terms.clamp(min=terms.detach().amax(-1, keepdim=True) - 60).logsumexp(-1)
 
 
 class GaussianChain(Unvalidated):

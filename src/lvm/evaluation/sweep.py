@@ -29,23 +29,30 @@ def measuring(model: nn.Module, seed: int) -> Iterator[None]:
 
 @contextmanager
 def _gauge(model: nn.Module, x: Tensor) -> Iterator[Callable[[], int]]:
-    """Watch a pass of one row, and tell how many rows to run at once, by the largest tensor that it made."""
-    sizes = [x.numel()]
+    """Watch a pass of one row, and tell how many rows to run at once, by the largest tensor that it made.
+
+    What a module makes when it is called without inputs, as a VampPrior does, does not grow with the rows.
+    """
+    sizes, fixed_sizes, is_fixed = [x.numel()], [0], [False]
+
+    def enter(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        is_fixed.append(is_fixed[-1] or all(value is None for value in (*args, *kwargs.values())))
 
     def note(module: nn.Module, inputs: Any, output: Any) -> None:
-        if isinstance(output, Tensor):
-            sizes.append(output.numel())
+        (fixed_sizes if is_fixed.pop() else sizes).append(output.numel() if isinstance(output, Tensor) else 0)
 
     @cache
     def rows() -> int:
-        # A CPU is fastest on pieces that fit its cache, but needs a few rows to reuse each weight that it reads.
-        cached = 2**20 if x.device.type == "cpu" else 2**25
-        return max(1, min(cached // max(sizes), 8192), min(2**23 // max(sizes), 32))
+        # A CPU is fastest on pieces that fit its cache, but needs a few rows to reuse each weight that it reads, and
+        # enough to outweigh the work that each piece repeats.
+        budget = min(max(2**20, 16 * max(fixed_sizes)), 2**23) if x.device.type == "cpu" else 2**25
+        return max(1, min(budget // max(sizes), 8192), min(2**23 // max(sizes), 32))
 
     with ExitStack() as stack:
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_hook(note))
+                stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(note, always_call=True))
         yield rows
 
 
