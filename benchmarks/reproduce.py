@@ -67,13 +67,6 @@ def call(command: str, row: Row, settings: Settings, folder: Path, more: str = "
         sys.exit(f"error: {script} failed in {folder}. No result was recorded for its row.")
 
 
-def train(command: str, row: Row, settings: Settings, folder: Path, more: str = "") -> None:
-    """Call a command, after the shorter run that it resumes, if the row has one."""
-    if row.first and not any(folder.glob("result*.json")):
-        call(command, row, settings, folder, f"{row.first} {VALIDATING}")
-    call(command, row, settings, folder, more)
-
-
 def trained_on(folder: Path) -> list[str]:
     path = folder / "hardware.json"
     return json.loads(path.read_bytes()) if path.exists() else []
@@ -94,7 +87,7 @@ def scored(name: str, command: str, settings: Settings) -> dict[str, Any]:
     files = [ROOT / command.split()[0], Path(data_of(row, settings))]
     path, sources = folder / "record.json", {file.name: digest(file.read_bytes()) for file in files if file.is_file()}
     if not path.exists() or json.loads(path.read_bytes())["sources"] != sources:
-        train(command, row, settings, folder)  # which refuses a folder that was trained on other data or another model
+        call(command, row, settings, folder)  # which refuses a folder that was trained on other data or another model
         config, rows = lvm.training.read_config(folder), lvm.training.read_metrics(folder)
         curve = [(entry["step"], entry["valid/bound"]) for entry in rows if "valid/bound" in entry]
         record = {
@@ -126,7 +119,7 @@ def reproduce(name: str, settings: Settings) -> None:
                 call(first, row, settings, Path(folder), BRIEFLY)
     elif settings.mode == "valid":
         for command in commands["runs"] + commands["baselines"]:
-            train(command, row, settings, folder_of(name, command, settings), VALIDATING)
+            call(command, row, settings, folder_of(name, command, settings), VALIDATING)
     else:
         result: dict[str, Any] = {key: [scored(name, c, settings) for c in group] for key, group in commands.items()}
         if row.baseline and row.figure in LIKELIHOODS:

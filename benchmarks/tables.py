@@ -100,10 +100,7 @@ def sections() -> dict[str, str]:
         else:
             verdict = {True: ": met", False: ": **missed**", None: ""}[met]
             laptop.append([link, DATA_NAMES[row.data], ours, row.paper, targets(row) + verdict])
-        shown = row.commands()[:1] + row.commands(baseline=True)[:1]
-        if row.first:
-            shown = [line for command in shown for line in (f"{command} {row.first} --split valid", command)]
-        commands = "".join(f"python {command}\n" for command in shown)
+        commands = "".join(f"python {group[0]}\n" for group in (row.commands(), row.commands(baseline=True)) if group)
         recipes += f"\n### {name}\n\n{row.differs}\n\n```sh\n{commands}```\n"
         if result:
             runs = result["runs"] + result["baselines"]

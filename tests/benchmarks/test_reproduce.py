@@ -110,16 +110,3 @@ def test_bad_requests_name_their_cause_and_record_nothing(project):
     with pytest.raises(SystemExit, match=r"mnist\.npz is missing"):
         reproduce.main(replace(project, data=project.runs))
     assert not tables.RESULTS.exists() and not project.runs.exists()
-
-
-def test_a_shorter_first_run_comes_once_and_scores_no_test_data(project, monkeypatch):
-    row, calls = replace(reproduce.ROWS["tiny"], first="--steps 1"), []
-
-    def call(command, row, settings, folder, more=""):
-        calls.append(parse(f"{command} {more}"))
-        (folder / "result-valid.json").touch()
-
-    monkeypatch.setattr(reproduce, "call", call)
-    for _ in range(2):
-        reproduce.train(row.commands()[0], row, project, project.data)
-    assert [(flags.steps, flags.split) for flags in calls] == [(1, "valid"), (2, "test"), (2, "test")]
