@@ -6,6 +6,7 @@ use_directory_urls: false
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [manual.css]
 
 validation:
   omitted_files: warn
