@@ -23,6 +23,7 @@ def test_the_folder_holds_the_whole_model_with_a_prior_of_its_current_codes(exam
         result, model = json.loads((out / "result.json").read_text()), lvm.experiment.restore(example.make_model, out)
         assert model.has_prior and result["conditional"]
         assert lvm.log_likelihood(model, lvm.data.load(tmp_path / "data.npz").test).nll == pytest.approx(result["nll"])
+        del result["score_seconds"]
         return result
 
     def interrupt(*_):

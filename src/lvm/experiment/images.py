@@ -208,7 +208,8 @@ def _optimizer(flags: Settings) -> OptimizerLike | None:
 def _adamw(decay: float, parameters: list[Tensor]) -> torch.optim.Optimizer:
     """Like SOAP, it shrinks matrices and spares vectors."""
     matrices, vectors = ([item for item in parameters if (item.ndim > 1) == wanted] for wanted in (True, False))
-    return torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0.0}], weight_decay=decay)
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    return torch.optim.AdamW(groups, weight_decay=decay)
 
 
 def _joined(part: Tensor) -> Tensor:

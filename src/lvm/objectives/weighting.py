@@ -91,6 +91,7 @@ class Capacity(Ramp, KLWeight):
     summed over layers and dimensions.
 
     Examples:
+        >>> import torch
         >>> weight = Capacity(nats=20, steps=4, beta=100)
         >>> weight.advance()
         >>> weight((torch.tensor([1.0, 2.0]),))  # C = 5
@@ -113,6 +114,7 @@ class BetaRamp(Ramp, KLWeight):
     From a high start the latents wake one at a time, as under a rising `Capacity`, and the loss ends as a β-VAE's.
 
     Examples:
+        >>> import torch
         >>> weight = BetaRamp(start=32, end=4, steps=2)
         >>> weight.advance()
         >>> weight((torch.tensor(1.0),))
