@@ -95,7 +95,7 @@ ROWS = {
         "IAF against diagonal, convolutional",
         MNIST,
         f"iaf_vae.py --stages 3 --flow-width 256 --flow-steps 4 --batch-size 128 --lr 0.004 --steps 11000 {SOAP} "
-        "--eval-samples 700",
+        "--eval-samples 450",
         baseline="--flow-steps 0",
         paper="79.10",
         target=84,
@@ -117,7 +117,7 @@ ROWS = {
         "VLAE",
         STATIC,
         f"vlae.py --layers 3 --free-bits 10 --batch-size 64 --lr 0.004 --steps 8000 {SOAP} --valid-size 1000 "
-        "--eval-size None --eval-samples 240",
+        "--eval-size None --eval-samples 190",
         paper="79.03",
         target=82.5,
         least_kl=2,
