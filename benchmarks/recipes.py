@@ -122,6 +122,15 @@ ROWS = {
         differs="Ten layers of at most 32 channels, where the paper has 45 of 384, and a fifth of its training images, "
         "with mirror images. This is not a result on the whole of CIFAR-10.",
     ),
+    "pixelcnn-pp-cifar10-10k": Row(
+        "PixelCNN++",
+        CIFAR_10K,
+        f"pixelcnn_pp.py --components 3 --lr 0.006 --steps 5500 {SOAP} --augment flip",
+        paper="2.92 on all 50,000",
+        figure="bits_per_dim",
+        differs="16 channels, one block at each resolution and 3 logistics, where the paper has 160, 5 and 10, and a "
+        "fifth of its training images, with mirror images. This is not a result on the whole of CIFAR-10.",
+    ),
     "vq-vae": Row(
         "VQ-VAE, Sonnet's recipe",
         CIFAR_10K,
