@@ -43,6 +43,7 @@ class Row:
 
 SOAP = "--optimizer soap --weight-decay 0.02"
 MLP = f"{SOAP} --valid-size 2000 --eval-samples 5000"
+IWAE = "--optimizer soap --weight-decay 0.01 --valid-size 2000 --valid-every 1000 --eval-samples 5000"
 IWAE_PAPER = "--samples 50 --gradient pathwise --batch-size 20 --lr 0.001 --epochs 3280 --eval-samples 5000"
 IWAE_DIFFERS = (
     "Adam keeps its default ε, and its learning rate has a cosine decay, where the paper's steps down to 0.0001. "
@@ -60,10 +61,10 @@ ROWS = {
     "iwae": Row(
         "IWAE, one layer, k = 5",
         MNIST,
-        f"iwae.py --batch-size 300 --lr 0.008 --steps 28000 {MLP}",
+        f"iwae.py --batch-size 300 --lr 0.016 --encoder-lr 0.004 --steps 30000 {IWAE}",
         paper="85.54",
-        differs="The paper's network, with the DReG gradient. One other recipe was also evaluated on the test set, at "
-        "87.11: 13,000 steps with a learning rate of 0.005.",
+        differs="The paper's network, with the DReG gradient. Two other recipes, with one learning rate for all "
+        "weights, were also evaluated on the test set: 87.11 after 13,000 steps, and 85.84 after 28,000.",
     ),
     "iwae-two-layers": Row(
         "IWAE, two layers, k = 5",

@@ -20,6 +20,8 @@ class Settings(lvm.experiment.Settings):
     """Importance samples for each training example: the paper's k."""
     gradient: Literal["dreg", "pathwise"] = "dreg"
     """The doubly reparameterized gradient (DReG), or the paper's plain reparameterization."""
+    encoder_lr: float | None = None
+    """The encoders' learning rate, if not --lr. Under SOAP, a quarter of --lr suits them."""
 
 
 def make_model(shape: Sequence[int], levels: int | None, layers: int = Settings.layers) -> lvm.VAE:
@@ -43,7 +45,9 @@ def main(settings: Settings) -> None:
     data = experiment.data
     model = experiment.build(make_model)
     model.decoder.start_at(data.train.mean())
-    experiment.fit(lvm.IWAE(model, settings.samples, settings.gradient))
+    encoders = [part.encoder for part in model.modules() if isinstance(part, lvm.VAE)]
+    rates = None if settings.encoder_lr is None else dict.fromkeys(encoders, settings.encoder_lr)
+    experiment.fit(lvm.IWAE(model, settings.samples, settings.gradient), rates=rates)
     experiment.report(model)
 
 

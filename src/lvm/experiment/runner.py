@@ -1,9 +1,10 @@
 """One run of an example that trains on images, from its flags to its report."""
 
 import io
+import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,7 +24,7 @@ from lvm.evaluation import LogLikelihood, activity, independent_pixels, latent_u
 from lvm.experiment.settings import Settings
 from lvm.protocols import Reconstructs, Represents, arguments_of, has_random_latents, offers, takes_context
 from lvm.training import SOAP, LatentMonitor, Run, TensorBoard, fit, load_weights, pick_device, read_config, write_json
-from lvm.training.options import OptimizerLike, can_fuse
+from lvm.training.options import OptimizerLike, can_fuse, make_optimizer
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -101,7 +102,12 @@ class Experiment:
         return make_model(**arguments)
 
     def fit(
-        self, objective: nn.Module, data: tuple[Examples, Examples] | None = None, stage: str = "", **options: Any
+        self,
+        objective: nn.Module,
+        data: tuple[Examples, Examples] | None = None,
+        stage: str = "",
+        rates: Mapping[nn.Module, float] | None = None,
+        **options: Any,
     ) -> Run:
         """Call `lvm.fit` as the flags say.
 
@@ -109,6 +115,7 @@ class Experiment:
             objective: what to train.
             data: the training and validation data, if not the experiment's.
             stage: the subfolder of a fit after the first.
+            rates: the parts that have another learning rate than --lr, each with its own.
             options: for `lvm.fit`. They override the flags.
         """
         flags = self.settings
@@ -126,6 +133,9 @@ class Experiment:
             layers = len(activity(model, self.valid.subset(2), samples=2, check=False))
             defaults["callbacks"] = [LatentMonitor(self.valid.subset(100 if layers == 1 else 32))]
         options = defaults | options
+        if rates:
+            options |= {"optimizer": partial(_with_rates, objective, options["optimizer"], options["lr"], rates)}
+            options["lr"] = None
         options["callbacks"] = [*options.get("callbacks", ()), *self._mirrors]
         self.runs.append(fit(objective, *(data or (self.data.train, self.valid)), **options))
         self.run = self.runs[0]
@@ -223,6 +233,22 @@ def _adamw(decay: float, parameters: list[Tensor]) -> torch.optim.Optimizer:
     matrices, vectors = ([item for item in parameters if (item.ndim > 1) == wanted] for wanted in (True, False))
     groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
     return torch.optim.AdamW(groups, weight_decay=decay, fused=can_fuse(parameters) or None)
+
+
+def _with_rates(
+    objective: nn.Module, given: OptimizerLike | None, lr: float, rates: Mapping[nn.Module, float], _: object
+) -> torch.optim.Optimizer:
+    """Return the optimizer that `lvm.fit` would make, with its groups split by learning rate."""
+    optimizer = make_optimizer(objective, given, lr)
+    own = {parameter: rate for part, rate in rates.items() for parameter in part.parameters()}
+    if not (own.keys() <= set(objective.parameters()) and all(0 <= rate < math.inf for rate in rates.values())):
+        raise ValueError(f"Expected parts of the objective with finite rates of at least 0, got {[*rates.values()]}.")
+    groups, optimizer.param_groups = optimizer.param_groups, []
+    for group in groups:
+        for rate in dict.fromkeys(own.get(item, lr) for item in group["params"]):
+            members = [item for item in group["params"] if own.get(item, lr) == rate]
+            optimizer.add_param_group(group | {"params": members, "lr": rate})
+    return optimizer
 
 
 def _joined(part: Tensor) -> Tensor:
