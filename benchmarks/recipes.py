@@ -103,6 +103,16 @@ ROWS = {
         differs="The paper's figure is for the plain PixelCNN. This one is gated and dilated, and sees each image "
         "fewer than 3 times.",
     ),
+    "pixel-vae": Row(
+        "PixelVAE",
+        STATIC,
+        f"pixel_vae.py --layers 4 --stages 3 --first-kernel 7 --batch-size 48 --lr 0.007 --steps 11000 {SOAP} "
+        "--valid-size 2000 --valid-every 2200 --eval-size None --eval-samples 50",
+        paper="79.66",
+        shows_kl=True,
+        differs="One level of 16 latents, and a PixelCNN of five masked layers with 16 filters. The KL's weight rises "
+        "to 1 over the first 400 steps.",
+    ),
     "vlae": Row(
         "VLAE",
         STATIC,

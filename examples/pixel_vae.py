@@ -23,6 +23,10 @@ class Settings(lvm.experiment.Settings):
     """A vector; a map with a PixelCNN prior, below a vector; or a plain bottleneck, which gives no likelihood."""
     channels: int = 16
     """The width of the network."""
+    stages: int = 2
+    """How often the encoder halves the image and doubles the width. The decoder mirrors it."""
+    first_kernel: int = 3
+    """The odd width of the PixelCNN's first kernel."""
     layers: int = 3
     """Residual blocks in the PixelCNN decoder."""
 
@@ -33,9 +37,12 @@ def make_model(
     latents: str = Settings.latents,
     channels: int = Settings.channels,
     layers: int = Settings.layers,
+    stages: int = Settings.stages,
+    first_kernel: int = Settings.first_kernel,
 ) -> nn.Module:
-    widths, features = (channels, 2 * channels), (channels // 2, *shape[1:])
-    pixels = lvm.PixelCNN(shape, lvm.likelihoods.for_levels(levels), channels, layers, latents=features)
+    widths, features = [channels * 2**stage for stage in range(stages)], (channels // 2, *shape[1:])
+    likelihood = lvm.likelihoods.for_levels(levels)
+    pixels = lvm.PixelCNN(shape, likelihood, channels, layers, first_kernel_size=first_kernel, latents=features)
 
     def decoder(latent: Sequence[int]) -> lvm.Decoder:  # an autoregressive model stands where a likelihood would
         return lvm.Decoder(ConvDecoder(latent, features, widths), pixels)

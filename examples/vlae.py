@@ -23,6 +23,10 @@ class Settings(lvm.experiment.Settings):
     """The number of latent dimensions."""
     channels: int = 16
     """The width of the network."""
+    stages: int = 2
+    """How often the encoder halves the image and doubles the width. The decoder mirrors it."""
+    first_kernel: int = 3
+    """The odd width of the PixelCNN's first kernel."""
     layers: int = 2
     """Masked 3×3 layers after the first. Each widens the decoder's window by one pixel."""
     free_bits: float = 4.0
@@ -35,9 +39,12 @@ def make_model(
     latents: int = Settings.latents,
     channels: int = Settings.channels,
     layers: int = Settings.layers,
+    stages: int = Settings.stages,
+    first_kernel: int = Settings.first_kernel,
 ) -> lvm.VAE:
-    widths, features = (channels, 2 * channels), (channels // 2, *shape[1:])
-    pixels = lvm.PixelCNN(shape, lvm.likelihoods.for_levels(levels), channels, layers, latents=features)
+    widths, features = [channels * 2**stage for stage in range(stages)], (channels // 2, *shape[1:])
+    likelihood = lvm.likelihoods.for_levels(levels)
+    pixels = lvm.PixelCNN(shape, likelihood, channels, layers, first_kernel_size=first_kernel, latents=features)
     return lvm.VAE(
         encoder=lvm.GaussianEncoder(lvm.nn.ConvEncoder(shape, 2 * latents, widths), levels),
         decoder=lvm.Decoder(lvm.nn.ConvDecoder(latents, features, widths), pixels),
