@@ -5,24 +5,25 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 
 import lvm
 from lvm.evaluation import beta_vae_metric, embeddings, factor_information, mutual_information_gap
+from lvm.nn import MLP, ConvDecoder, ConvEncoder
 from lvm.objectives import BetaRamp, BetaTCVAE, Capacity
 
 
 @dataclass
 class Settings(lvm.experiment.Settings):
-    default_steps = 6000
+    default_steps = 1500
 
     data: str = "sprites"
     """sprites, the path of the dSprites .npz file, or any other images, which have no factors to test."""
-    batch_size: int = 32
-    lr: float = 3e-3
+    batch_size: int = 64
+    lr: float = 4e-3
+    optimizer: Literal["adam", "soap"] = "soap"
     eval_size: int | None = 500
-    eval_samples: int = 100
+    eval_samples: int = 32
     beta: float = 4.0
     """The weight of the penalty in the loss. The reported bound and likelihood never include it."""
     penalty: Literal["kl", "capacity", "total-correlation"] = "kl"
@@ -31,61 +32,40 @@ class Settings(lvm.experiment.Settings):
     """A β above 1 falls from here, so that position is learned first. By default pixels / 128; 0 keeps β constant."""
     capacity: float = 15.0
     """With --penalty capacity, the KL to reach, in nats."""
-    ramp_steps: int = 1000
+    ramp_steps: int = 500
     """Updates until the weight has fallen to β, or the capacity has risen."""
     latents: int = 10
     """The number of latent dimensions."""
+    channels: tuple[int, ...] = (32, 32, 64, 64)
+    """The widths of the convolutions, each of which halves the image."""
 
 
-class Spectrum(nn.Module):
-    """An image's lowest cosine coefficients, the finer ones damped, so that nearby shapes start with nearby codes."""
-
-    def __init__(self, size: Sequence[int], grid: Sequence[int]) -> None:
-        super().__init__()
-        for name, side, count in zip(("rows", "columns"), size, grid, strict=True):
-            angles = torch.outer(torch.arange(count), torch.arange(side) + 0.5) * torch.pi / side
-            self.register_buffer(name, angles.cos() / side, persistent=False)
-        frequency = torch.hypot(torch.arange(float(grid[0]))[:, None], torch.arange(float(grid[1])))
-        self.register_buffer("gain", 64 * frequency.clamp(min=1) ** -1.5, persistent=False)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.rows @ images @ self.columns.T * self.gain
-
-
-class Enlarge(nn.Module):
-    """Bicubic resampling as two matrix products, which a CPU differentiates far faster than ``nn.Upsample``."""
-
-    def __init__(self, grid: Sequence[int], size: Sequence[int]) -> None:
-        super().__init__()
-        for name, count, side in zip(("rows", "columns"), grid, size, strict=True):
-            matrix = F.interpolate(torch.eye(count)[None, None], (side, count), mode="bicubic", antialias=True)
-            self.register_buffer(name, matrix[0, 0], persistent=False)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.rows @ images @ self.columns.T
-
-
-def make_model(shape: Sequence[int], levels: int | None, latents: int = Settings.latents) -> lvm.VAE:
-    """Two MLPs. They see and draw large images at a lower resolution, but the likelihood still covers every pixel."""
-    likelihood, (channels, *size) = lvm.likelihoods.for_levels(levels), shape
-    grid = [side if side <= 32 else max(side // 4, 16) for side in size]
-    encoder = lvm.nn.MLP((channels, *grid), [256, 192, 128], 2 * latents)
-    decoder = lvm.nn.MLP(latents, [128, 192, 256], likelihood.parameter_shape((channels, *grid)))
+def make_model(
+    shape: Sequence[int],
+    levels: int | None,
+    latents: int = Settings.latents,
+    channels: Sequence[int] = Settings.channels,
+) -> lvm.VAE:
+    """The papers' plain networks: convolutions of stride 2, two dense layers of 256 units, and their mirror image."""
+    likelihood = lvm.likelihoods.for_levels(levels)
+    encoder = nn.Sequential(ConvEncoder(shape, 256, channels, blocks=0), nn.SiLU(), MLP(256, [256], 2 * latents))
+    pixels = ConvDecoder(256, likelihood.parameter_shape(shape), channels, blocks=0)
     return lvm.VAE(
-        lvm.GaussianEncoder(nn.Sequential(Spectrum(size, grid), encoder), None if levels == 2 else levels),
-        lvm.Decoder(nn.Sequential(decoder, Enlarge(grid, size)), likelihood),
+        lvm.GaussianEncoder(encoder, None if levels == 2 else levels),
+        lvm.Decoder(nn.Sequential(MLP(latents, [256], 256), nn.SiLU(), pixels), likelihood),
         lvm.StandardNormal(latents),
     )
 
 
 def make_objective(model: lvm.VAE, settings: Settings, train: lvm.data.Split) -> lvm.ELBO:
-    if settings.penalty == "total-correlation":
-        return BetaTCVAE(model, len(train), settings.beta)
+    beta, steps = settings.beta, settings.ramp_steps
     if settings.penalty == "capacity":
-        return lvm.ELBO(model, beta=Capacity(settings.capacity, settings.ramp_steps, settings.beta))
+        return lvm.ELBO(model, beta=Capacity(settings.capacity, steps, beta))
     start = torch.Size(train.shape).numel() / 128 if settings.start_beta is None else settings.start_beta
-    ramp = 1 < settings.beta < start
-    return lvm.ELBO(model, beta=BetaRamp(start, settings.beta, settings.ramp_steps) if ramp else settings.beta)
+    falls = 1 < beta < start
+    if settings.penalty == "total-correlation":
+        return BetaTCVAE(model, len(train), beta, annealing=BetaRamp(start - beta, 0, steps) if falls else None)
+    return lvm.ELBO(model, beta=BetaRamp(start, beta, steps) if falls else beta)
 
 
 def disentanglement(model: lvm.VAE, experiment: lvm.experiment.Experiment) -> dict[str, Any]:
@@ -105,8 +85,7 @@ def main(settings: Settings) -> None:
     experiment = lvm.experiment.Experiment("beta_vae", settings)
     data = experiment.data
     model = experiment.build(make_model)
-    mlp, bias = model.decoder.net[0], model.decoder.likelihood.initial(data.train.mean())
-    mlp.set_output_bias(F.adaptive_avg_pool2d(bias, mlp.output_shape[1:]))
+    model.decoder.net[-1].set_output_bias(model.decoder.likelihood.initial(data.train.mean()))
     experiment.fit(make_objective(model, settings, data.train))
 
     (usage,) = lvm.evaluation.latent_usage(model, experiment.valid, samples=2)

@@ -52,8 +52,15 @@ def test_images_without_factors_get_a_likelihood_and_no_scores(tmp_path):
     assert result["nll"] > 0 and result["mig"] is None and result["beta_vae_metric"] is None
 
 
+@pytest.mark.parametrize("penalty", ["kl", "total-correlation"])
 @pytest.mark.parametrize(("beta", "side", "first"), [(1, 64, 1), (4, 64, 32), (4, 32, 8), (50, 64, 50)])
-def test_a_beta_above_one_starts_higher_on_larger_images(beta, side, first):
-    train = lvm.data.load_unsplit(torch.zeros(2, 1, side, side, dtype=torch.uint8))
-    objective = beta_vae.make_objective(beta_vae.make_model(train.shape, 2), beta_vae.Settings(beta=beta), train)
-    assert objective.weight((torch.tensor(1.0),)) == first
+def test_a_beta_above_one_starts_higher_on_larger_images(beta, side, first, penalty):
+    train = lvm.data.load_unsplit(torch.randint(2, (3, 1, side, side), dtype=torch.uint8))
+    model = beta_vae.make_model(train.shape, 2, channels=(2, 2, 2, 2)).double()
+    objective = beta_vae.make_objective(model, beta_vae.Settings(beta=beta, penalty=penalty, ramp_steps=1), train)
+    for weight in (first, beta):
+        loss, _, metrics = objective(train.images)
+        penalized = metrics["kl" if penalty == "kl" else "total_correlation"]
+        rest = (1 + weight - beta) * (metrics["kl"] - penalized)
+        assert loss.item() == pytest.approx((metrics["distortion"] + weight * penalized + rest).item(), abs=1e-8)
+        objective.advance()

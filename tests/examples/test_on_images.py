@@ -180,3 +180,17 @@ def test_the_information_example_stays_below_the_truth(tmp_path, monkeypatch):
         found = torch.tensor(result[name])
         assert (found < torch.tensor(result["truth"])).all() and (found.diff() > 0).all()
     assert (tmp_path / "bounds.png").exists()
+
+
+@pytest.mark.parametrize("optimizer", ["", "--weight-decay 0.1", "--optimizer soap"])
+def test_both_encoders_of_the_iwae_train_at_their_own_rate(optimizer, tmp_path, monkeypatch):
+    path, out = save_data(tmp_path, (7, 5)), tmp_path / "run"
+    monkeypatch.setattr(lvm.plot, "curves", lambda history, path: None)
+    flags = ["--data", path, "--out", out, "--layers", 2, "--levels", 2, *optimizer.split()]
+    module = run("iwae", monkeypatch, *flags, "--encoder-lr", 0)
+    torch.manual_seed(0)
+    start = dict(module.make_model((1, 7, 5), 2, layers=2).named_parameters())
+    for name, weight in load(out).named_parameters():
+        assert torch.equal(weight, start[name]) == ("encoder" in name), name
+    with pytest.raises(SystemExit, match="finite rates of at least 0, got .-0.1"):
+        run("iwae", monkeypatch, *flags, "--encoder-lr", -0.1)

@@ -39,6 +39,7 @@ OBJECTIVES = {
     "capacity": lambda model: lvm.ELBO(model, beta=Capacity(5, steps=8, beta=3)),
     "ramp": lambda model: lvm.ELBO(model, beta=BetaRamp(8, 2, steps=4)),
     "total correlation": lambda model: BetaTCVAE(model, 50, alpha=0.5, gamma=2),
+    "annealed total correlation": lambda model: BetaTCVAE(model, 50, annealing=BetaRamp(8, 0, steps=4)),
 }
 each_objective = pytest.mark.parametrize("make", OBJECTIVES.values(), ids=OBJECTIVES)
 
@@ -131,6 +132,15 @@ def test_a_batch_of_all_the_data_gives_the_terms_of_the_mixture(float64):
     assert [estimate.metrics[name].item() for name in TERMS] == pytest.approx([information, correlation, marginal])
     expected = estimate.metrics["distortion"].item() + 0.5 * information + 7 * correlation + 2 * marginal
     assert estimate.loss.item() == pytest.approx(expected)
+
+
+def test_annealing_raises_all_three_weights_until_it_ends(float64):
+    model, x = one_layer(), 4 * torch.randn(5, 3)
+    objective = BetaTCVAE(model, 20, 3, alpha=0.5, gamma=2, annealing=BetaRamp(8, 0, steps=2))
+    for more in (8, 4, 0, 0):
+        fixed = BetaTCVAE(model, 20, 3 + more, alpha=0.5 + more, gamma=2 + more)
+        torch.testing.assert_close(seeded(objective, x), seeded(fixed, x))
+        objective.advance()
 
 
 class Blur(nn.Module):

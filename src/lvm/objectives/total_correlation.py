@@ -7,7 +7,7 @@ from lvm import ranks
 from lvm._torch import log_sum_exp, widen
 from lvm.distributions import log_density_by_dimension
 from lvm.objectives.elbo import ELBO
-from lvm.objectives.kl_weights import check_weights
+from lvm.objectives.kl_weights import KLWeight, as_weight, check_weights
 from lvm.protocols import Estimate, Layers, Proposal
 
 
@@ -64,6 +64,8 @@ class BetaTCVAE(ELBO):
         data_size: the number of training examples.
         beta: the weight of the total correlation.
         samples: how many draws of z to average for each example.
+        annealing: a further weight on the whole KL, such as ``BetaRamp(30, 0, 1000)``. From such a start, the factors
+            that explain the most pixels each get a latent before the others are learned.
     """
 
     couples_examples = True
@@ -77,16 +79,20 @@ class BetaTCVAE(ELBO):
         alpha: float = 1.0,
         gamma: float = 1.0,
         samples: int = 1,
+        annealing: KLWeight | None = None,
     ) -> None:
         check_weights(alpha=alpha, beta=beta, gamma=gamma)
         if not isinstance(data_size, int) or data_size < 2:
             raise ValueError(f"data_size must be the number of training examples, at least 2, got {data_size!r}.")
         super().__init__(model, samples, beta=gamma)
         self.data_size, self.alpha, self.beta, self.gamma = data_size, float(alpha), float(beta), float(gamma)
+        self._annealing = None if annealing is None else as_weight(annealing)
 
     def estimate(self, loss: Tensor, bound: Tensor, log_likelihood: Tensor, kl: Layers, proposal: Proposal) -> Estimate:
         information, correlation = self._terms(proposal)
         loss = loss + (self.alpha - self.gamma) * information + (self.beta - self.gamma) * correlation
+        if self._annealing is not None:
+            loss = loss + self._annealing(kl)
         estimate = super().estimate(loss, bound, log_likelihood, kl, proposal)
         terms = {"information": information, "total_correlation": correlation}
         terms["marginal_kl"] = kl[0] - information - correlation
