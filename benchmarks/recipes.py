@@ -156,18 +156,18 @@ ROWS = {
         "CIFAR-10, and 35 epochs of 9,000 images flatter the training error.",
     ),
     "beta-vae": Row(
-        "β-VAE metric, β = 4 against 1",
+        "β-VAE metric, β-TCVAE at β = 3 against a VAE",
         "sprites",
-        "beta_vae.py",
+        "beta_vae.py --penalty total-correlation --beta 3 --start-beta 50 --ramp-steps 1800 --channels 8 16 32 32 "
+        "--lr 0.005 --weight-decay 0.02 --steps 7000",
         baseline="--beta 1",
         seeds=(0, 1, 2),
-        paper="99% against 62%",
+        paper="99% at β = 4 against 62%",
         figure="beta_vae_metric",
-        differs="These are lvm's own sprites and [small dense networks](disentanglement.md#the-example), so the "
-        "paper's figures for dSprites are only a guide. β falls from 32 to 4 over the first sixth of the run, and is "
-        "constant in the baseline. Position and size are learned, but not shape or orientation. The recorded runs "
-        "used a split in which look-alike sprites could be on both sides, so a new run trains on a slightly "
-        "different set.",
+        also={"mig": "MIG"},
+        differs="These are lvm's own sprites, and the convolutions are narrower than the papers', so their figures "
+        "for dSprites are only a guide. The weights of the KL's three terms start 47 higher, and fall to their values. "
+        "At β = 1 nothing is annealed, and the loss is the ELBO.",
     ),
     "iwae-k50": Row(
         "IWAE, one layer, k = 50", "mnist", f"iwae.py {IWAE_PAPER}", paper="84.78", differs=IWAE_DIFFERS, gpu=True
