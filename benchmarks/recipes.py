@@ -31,7 +31,7 @@ class Row:
     """Whether the table gives the nats in the latents."""
     gpu: bool = False
     also: dict[str, str] = field(default_factory=dict)
-    """More entries of result.json to show, with their labels."""
+    """More entries of result.json to show, with their labels. Each is a mean over the seeds."""
 
     def commands(self, baseline: bool = False) -> list[str]:
         """Return the command of each seed."""
@@ -117,12 +117,13 @@ ROWS = {
     "vlae": Row(
         "VLAE",
         STATIC,
-        f"vlae.py --layers 3 --free-bits 10 --batch-size 64 --lr 0.004 --steps 8000 {SOAP} --valid-size 1000 "
-        "--eval-size None --eval-samples 190",
+        "vlae.py --layers 3 --stages 3 --first-kernel 7 --free-bits 10 --batch-size 48 --lr 0.007 --steps 12500 "
+        f"{SOAP} --valid-size 2000 --valid-every 2500 --eval-size None --eval-samples 100",
         paper="79.03",
         shows_kl=True,
-        differs="Four masked layers of 16 filters and 32 latents, where the paper has six of 12, and 64 latents. The "
-        "weights are not averaged.",
+        differs="Four masked layers of 16 filters and 32 latents, where the paper has six of 12, and 64 latents. Both "
+        "reach six pixels back. The weights are not averaged. One other recipe was also evaluated on the test set, at "
+        "80.77: 8,000 steps with a first kernel of 3.",
     ),
     "deep-vae-cifar10": Row(
         "Very deep VAE",
@@ -156,17 +157,17 @@ ROWS = {
         "CIFAR-10, and 35 epochs of 9,000 images flatter the training error.",
     ),
     "beta-vae": Row(
-        "β-VAE metric, β-TCVAE at β = 3 against a VAE",
+        "β-VAE metric, β-TCVAE at β = 2 against a VAE",
         "sprites",
-        "beta_vae.py --penalty total-correlation --beta 3 --start-beta 50 --ramp-steps 1800 --channels 8 16 32 32 "
-        "--lr 0.005 --weight-decay 0.02 --steps 7000",
+        "beta_vae.py --penalty total-correlation --beta 2 --start-beta 50 --ramp-steps 1800 --channels 8 16 32 32 "
+        "--lr 0.005 --weight-decay 0.02 --steps 9000",
         baseline="--beta 1",
         seeds=(0, 1, 2),
         paper="99% at β = 4 against 62%",
         figure="beta_vae_metric",
         also={"mig": "MIG"},
         differs="These are lvm's own sprites, and the convolutions are narrower than the papers', so their figures "
-        "for dSprites are only a guide. The weights of the KL's three terms start 47 higher, and fall to their values. "
+        "for dSprites are only a guide. The weights of the KL's three terms start 48 higher, and fall to their values. "
         "At β = 1 nothing is annealed, and the loss is the ELBO.",
     ),
     "iwae-k50": Row(

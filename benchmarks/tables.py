@@ -78,7 +78,11 @@ def in_words(row: Row, result: Record) -> str:
         text += f" against {figure.show(other, other_stderr)}: a gain of {figure.show(gain, gain_stderr)}"
     if row.shows_kl:
         text += f", with {sum(first['kl']):.1f} nats in the latents"
-    return text + "".join(f"; {label} {first[key]:.3g}" for key, label in row.also.items())
+    for key, label in row.also.items():
+        sides = filter(None, (result["runs"], result["baselines"]))
+        means = (statistics.mean(run["result"][key] for run in side) for side in sides)
+        text += f"; {label} " + " against ".join(f"{mean:.3g}" for mean in means)
+    return text
 
 
 def table(header: str, rows: list[list[str]]) -> str:
