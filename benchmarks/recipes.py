@@ -157,17 +157,17 @@ ROWS = {
         "CIFAR-10, and 35 epochs of 9,000 images flatter the training error.",
     ),
     "beta-vae": Row(
-        "β-VAE metric, β-TCVAE at β = 2 against a VAE",
+        "β-VAE metric, β-TCVAE at β = 3 against a VAE",
         "sprites",
-        "beta_vae.py --penalty total-correlation --beta 2 --start-beta 50 --ramp-steps 1800 --channels 8 16 32 32 "
-        "--lr 0.005 --weight-decay 0.02 --steps 9000",
+        "beta_vae.py --penalty total-correlation --beta 3 --start-beta 50 --ramp-steps 1800 --channels 8 16 32 32 "
+        "--lr 0.005 --weight-decay 0.02 --steps 7000",
         baseline="--beta 1",
         seeds=(0, 1, 2),
         paper="99% at β = 4 against 62%",
         figure="beta_vae_metric",
         also={"mig": "MIG"},
         differs="These are lvm's own sprites, and the convolutions are narrower than the papers', so their figures "
-        "for dSprites are only a guide. The weights of the KL's three terms start 48 higher, and fall to their values. "
+        "for dSprites are only a guide. The weights of the KL's three terms start 47 higher, and fall to their values. "
         "At β = 1 nothing is annealed, and the loss is the ELBO.",
     ),
     "iwae-k50": Row(
