@@ -159,7 +159,7 @@ ROWS = {
     "beta-vae": Row(
         "β-VAE metric, β-TCVAE at β = 3 against a VAE",
         "sprites",
-        "beta_vae.py --penalty total-correlation --beta 3 --start-beta 50 --ramp-steps 1800 --channels 8 16 32 32 "
+        "beta_vae.py --penalty total-correlation --beta 3 --start-beta 100 --ramp-steps 2400 --channels 8 16 32 32 "
         "--lr 0.005 --weight-decay 0.02 --steps 7000",
         baseline="--beta 1",
         seeds=(0, 1, 2),
@@ -167,7 +167,7 @@ ROWS = {
         figure="beta_vae_metric",
         also={"mig": "MIG"},
         differs="These are lvm's own sprites, and the convolutions are narrower than the papers', so their figures "
-        "for dSprites are only a guide. The weights of the KL's three terms start 47 higher, and fall to their values. "
+        "for dSprites are only a guide. The weights of the KL's three terms start 97 higher, and fall to their values. "
         "At β = 1 nothing is annealed, and the loss is the ELBO.",
     ),
     "iwae-k50": Row(
