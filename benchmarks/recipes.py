@@ -31,7 +31,7 @@ class Row:
     """Whether the table gives the nats in the latents."""
     gpu: bool = False
     also: dict[str, str] = field(default_factory=dict)
-    """More entries of result.json to show, with their labels. Each is a mean over the seeds."""
+    """More entries of result.json to show, with their labels."""
 
     def commands(self, baseline: bool = False) -> list[str]:
         """Return the command of each seed."""
@@ -163,12 +163,13 @@ ROWS = {
         "--lr 0.005 --weight-decay 0.02 --steps 7000",
         baseline="--beta 1",
         seeds=(0, 1, 2),
-        paper="99% at β = 4 against 62%",
+        paper="99% for a β-VAE, against 62%; MIG 0.45 against 0.10",
         figure="beta_vae_metric",
         also={"mig": "MIG"},
-        differs="These are lvm's own sprites, and the convolutions are narrower than the papers', so their figures "
-        "for dSprites are only a guide. The weights of the KL's three terms start 97 higher, and fall to their values. "
-        "At β = 1 nothing is annealed, and the loss is the ELBO.",
+        differs="These are lvm's own sprites and [a narrow convolutional network](disentanglement.md#the-example), so "
+        "the figures for dSprites are only a guide. The metric beside ours is Higgins et al.'s at β = 4, and the MIG "
+        "is Chen et al.'s at β = 6. The weights of the KL's three terms start 97 higher, and fall to their values. The "
+        "baseline's loss is the ELBO throughout, so the gain is that of annealing and the total correlation together.",
     ),
     "iwae-k50": Row(
         "IWAE, one layer, k = 50", "mnist", f"iwae.py {IWAE_PAPER}", paper="84.78", differs=IWAE_DIFFERS, gpu=True

@@ -32,6 +32,7 @@ class Figure(NamedTuple):
         return f"{self.scale * value:.{self.digits}f}{error}{self.unit}"
 
 
+PLAIN = Figure(1, 1, 3, "")
 FIGURES = {
     "nll": Figure(-1, 1, 2, ""),
     "bits_per_dim": Figure(-1, 1, 3, " bits/dim"),
@@ -80,8 +81,8 @@ def in_words(row: Row, result: Record) -> str:
         text += f", with {sum(first['kl']):.1f} nats in the latents"
     for key, label in row.also.items():
         sides = filter(None, (result["runs"], result["baselines"]))
-        means = (statistics.mean(run["result"][key] for run in side) for side in sides)
-        text += f"; {label} " + " against ".join(f"{mean:.3g}" for mean in means)
+        shown = (PLAIN.show(*estimate(runs, key)) if runs[1:] else f"{runs[0]['result'][key]:.3g}" for runs in sides)
+        text += f"; {label} {' against '.join(shown)}"
     return text
 
 

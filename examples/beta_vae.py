@@ -15,7 +15,7 @@ from lvm.objectives import BetaRamp, BetaTCVAE, Capacity
 
 @dataclass
 class Settings(lvm.experiment.Settings):
-    default_steps = 1500
+    default_steps = 1200
 
     data: str = "sprites"
     """sprites, the path of the dSprites .npz file, or any other images, which have no factors to test."""
@@ -29,10 +29,10 @@ class Settings(lvm.experiment.Settings):
     penalty: Literal["kl", "capacity", "total-correlation"] = "kl"
     """What β weighs: the KL, its distance from a rising capacity (try --beta 100), or its total correlation."""
     start_beta: float | None = None
-    """A β above 1 falls from here, so that position is learned first. By default pixels / 128; 0 keeps β constant."""
+    """A β above 1 falls from here, so that position is learned first. By default pixels / 40; 0 keeps β constant."""
     capacity: float = 15.0
     """With --penalty capacity, the KL to reach, in nats."""
-    ramp_steps: int = 500
+    ramp_steps: int = 400
     """Updates until the weight has fallen to β, or the capacity has risen."""
     latents: int = 10
     """The number of latent dimensions."""
@@ -46,7 +46,7 @@ def make_model(
     latents: int = Settings.latents,
     channels: Sequence[int] = Settings.channels,
 ) -> lvm.VAE:
-    """The papers' plain networks: convolutions of stride 2, two dense layers of 256 units, and their mirror image."""
+    """Convolutions of stride 2, two dense layers of 256 units, and their mirror image, after Burgess et al. (2018)."""
     likelihood = lvm.likelihoods.for_levels(levels)
     encoder = nn.Sequential(ConvEncoder(shape, 256, channels, blocks=0), nn.SiLU(), MLP(256, [256], 2 * latents))
     pixels = ConvDecoder(256, likelihood.parameter_shape(shape), channels, blocks=0)
@@ -61,8 +61,8 @@ def make_objective(model: lvm.VAE, settings: Settings, train: lvm.data.Split) ->
     beta, steps = settings.beta, settings.ramp_steps
     if settings.penalty == "capacity":
         return lvm.ELBO(model, beta=Capacity(settings.capacity, steps, beta))
-    start = torch.Size(train.shape).numel() / 128 if settings.start_beta is None else settings.start_beta
-    falls = 1 < beta < start
+    start = torch.Size(train.shape).numel() / 40 if settings.start_beta is None else settings.start_beta
+    falls = beta > 1 and not 0 <= start <= beta  # BetaRamp refuses a start below 0
     if settings.penalty == "total-correlation":
         return BetaTCVAE(model, len(train), beta, annealing=BetaRamp(start - beta, 0, steps) if falls else None)
     return lvm.ELBO(model, beta=BetaRamp(start, beta, steps) if falls else beta)

@@ -24,7 +24,7 @@ class Settings(lvm.experiment.Settings):
     channels: int = 16
     """The width of the network."""
     stages: int = 2
-    """How often the encoder halves the image and doubles the width. The decoder mirrors it."""
+    """How often the encoder halves the image. Each stage is twice as wide as the last, and the decoder mirrors them."""
     first_kernel: int = 3
     """The odd width of the PixelCNN's first kernel."""
     layers: int = 2

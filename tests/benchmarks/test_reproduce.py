@@ -55,6 +55,7 @@ ROW = Row("Title", "sprites", "vae.py", paper="1", differs="")
         ({"baseline": "x"}, [88], [86], "a gain of -2.00"),
         ({"figure": "bits_per_dim"}, [2.0], [], "**2.000 ± 0.005 bits/dim**"),
         ({"also": {"nll": "again"}}, [80], [], "; again 80"),
+        ({"also": {"nll": "again"}, "baseline": "-"}, [80, 82], [90, 94], "81.000 ± 1.000 against 92.000 ± 2.000"),
         ({"shows_kl": True}, [80], [], "with 1.5 nats"),
         ({"figure": "beta_vae_metric"}, [0.8, 1.0], [], "**90.0 ± 10.0%**"),
         ({"figure": "beta_vae_metric", "baseline": "x"}, [0.9], [0.8], "a gain of 10.0"),

@@ -53,7 +53,7 @@ def test_images_without_factors_get_a_likelihood_and_no_scores(tmp_path):
 
 
 @pytest.mark.parametrize("penalty", ["kl", "total-correlation"])
-@pytest.mark.parametrize(("beta", "side", "first"), [(1, 64, 1), (4, 64, 32), (4, 32, 8), (50, 64, 50)])
+@pytest.mark.parametrize(("beta", "side", "first"), [(1, 64, 1), (4, 64, 102.4), (4, 32, 25.6), (50, 32, 50)])
 def test_a_beta_above_one_starts_higher_on_larger_images(beta, side, first, penalty):
     train = lvm.data.load_unsplit(torch.randint(2, (3, 1, side, side), dtype=torch.uint8))
     model = beta_vae.make_model(train.shape, 2, channels=(2, 2, 2, 2)).double()

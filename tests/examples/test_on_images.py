@@ -192,5 +192,12 @@ def test_both_encoders_of_the_iwae_train_at_their_own_rate(optimizer, tmp_path, 
     start = dict(module.make_model((1, 7, 5), 2, layers=2).named_parameters())
     for name, weight in load(out).named_parameters():
         assert torch.equal(weight, start[name]) == ("encoder" in name), name
-    with pytest.raises(SystemExit, match="finite rates of at least 0, got .-0.1"):
-        run("iwae", monkeypatch, *flags, "--encoder-lr", -0.1)
+    for lr, encoder_lr in ((0.1, -0.1), (-0.1, 0.1), ("nan", 0.1)):
+        with pytest.raises(SystemExit, match="learning rate must be a finite number of at least 0"):
+            run("iwae", monkeypatch, *flags, "--lr", lr, "--encoder-lr", encoder_lr)
+
+
+@pytest.mark.parametrize(("flag", "cause"), [("--stages", "at least one width"), ("--first-kernel", "at least 1")])
+def test_a_size_of_zero_is_refused(flag, cause, tmp_path, monkeypatch):
+    with pytest.raises(SystemExit, match=cause):
+        run("vlae", monkeypatch, "--data", save_data(tmp_path, (7, 5)), "--out", tmp_path / "run", flag, 0)

@@ -143,6 +143,13 @@ def test_annealing_raises_all_three_weights_until_it_ends(float64):
         objective.advance()
 
 
+def test_annealing_gets_the_kl_of_each_dimension(float64):
+    model, x = one_layer(), torch.randn(5, 3)
+    floored = BetaTCVAE(model, 20, annealing=lvm.objectives.FreeBits(100, "dimension"))
+    added = seeded(floored, x).loss - seeded(BetaTCVAE(model, 20), x).loss
+    assert added.item() == pytest.approx(100 * model.encode(x).mean.shape[1])
+
+
 class Blur(nn.Module):
     def forward(self, x):
         return Normal(x, 0.5)

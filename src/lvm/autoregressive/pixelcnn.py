@@ -10,6 +10,10 @@ from lvm.autoregressive.image import AnyLikelihood, ImageModel, Options, layer_d
 from lvm.nn.causal import ContextBias, GatedBlock, MaskedBlock, MaskedConv2d
 
 
+def _first_size(given: int | None, kernel_size: int) -> int:
+    return kernel_size if given is None else given
+
+
 class MaskedTrunk(nn.Module):
     """A first layer that hides the pixel itself, then blocks that keep the order."""
 
@@ -60,7 +64,7 @@ class PixelCNN(ImageModel):
         **options: Unpack[Options],
     ) -> None:
         def trunk(features: int, context: int | None) -> nn.Module:
-            first = MaskedConv2d(features, channels, first_kernel_size or kernel_size, "A")
+            first = MaskedConv2d(features, channels, _first_size(first_kernel_size, kernel_size), "A")
             block = partial(MaskedBlock, channels, kernel_size, context=context)
             return MaskedTrunk(first, [block(dilation=d) for d in layer_dilations(dilations, layers)], context)
 
@@ -101,7 +105,7 @@ class GatedPixelCNN(ImageModel):
         **options: Unpack[Options],
     ) -> None:
         def trunk(features: int, context: int | None) -> nn.Module:
-            blocks = [GatedBlock(features, channels, first_kernel_size or kernel_size, "A", context=context)]
+            blocks = [GatedBlock(features, channels, _first_size(first_kernel_size, kernel_size), "A", context=context)]
             for dilation in layer_dilations(dilations, layers):
                 blocks.append(GatedBlock(channels, channels, kernel_size, dilation=dilation, context=context))
             return _GatedTrunk(blocks)

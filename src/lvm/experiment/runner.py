@@ -241,8 +241,10 @@ def _with_rates(
     """Return the optimizer that `lvm.fit` would make, with its groups split by learning rate."""
     optimizer = make_optimizer(objective, given, lr)
     own = {parameter: rate for part, rate in rates.items() for parameter in part.parameters()}
-    if not (own.keys() <= set(objective.parameters()) and all(0 <= rate < math.inf for rate in rates.values())):
-        raise ValueError(f"Expected parts of the objective with finite rates of at least 0, got {[*rates.values()]}.")
+    if not own.keys() <= set(objective.parameters()):
+        raise ValueError("rates names a part that the objective lacks. Pass modules of its model.")
+    if wrong := [rate for rate in (lr, *rates.values()) if not 0 <= rate < math.inf]:
+        raise ValueError(f"A learning rate must be a finite number of at least 0, got {wrong[0]}.")
     groups, optimizer.param_groups = optimizer.param_groups, []
     for group in groups:
         for rate in dict.fromkeys(own.get(item, lr) for item in group["params"]):

@@ -174,6 +174,8 @@ class ConvDecoder(nn.Module):
     ) -> None:
         super().__init__()
         self.input_shape, self.output_shape = as_shape(inputs), _as_grid_shape(shape)
+        if min(channels, default=0) < 1:
+            raise ValueError(f"channels needs at least one width, and each must be at least 1, got {tuple(channels)}.")
         self.context, self.takes_context = Context(context), context is not None
         shapes = [(width, *halved(self.output_shape[1:], i)) for i, width in enumerate(channels, 1)][::-1]
         (width, *grid), axes = self.input_shape, len(self.output_shape) - 1

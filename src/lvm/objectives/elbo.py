@@ -15,7 +15,7 @@ from lvm.objectives.kl_weights import KLWeight, as_weight
 from lvm.objectives.paths import Paths
 from lvm.objectives.penalties import Penalties, Penalty, judge
 from lvm.objectives.variational import Variational
-from lvm.protocols import ContextLike, Estimate, Inference, Joint, Proposal
+from lvm.protocols import ContextLike, Estimate, Inference, Joint, Layers, Proposal
 
 
 class ELBO(Variational):
@@ -65,7 +65,7 @@ class ELBO(Variational):
             log_likelihood, kl = factor * log_likelihood, [factor * layer for layer in kl]
 
         totals = [sum_trailing(layer, 2) for layer in kl]
-        loss = self.weight(tuple(layer.mean((0, 1)) for layer in kl)) - log_likelihood.mean()
+        loss = self._weigh(tuple(layer.mean((0, 1)) for layer in kl)) - log_likelihood.mean()
         bounds = log_likelihood - sum_layers(totals)
         bound = bounds.mean(0) if self.samples > 1 else bounds[0]
         estimate = self.estimate(loss, bound, log_likelihood, mean_by_layer(totals), proposal)
@@ -75,6 +75,9 @@ class ELBO(Variational):
                 raise ValueError(f"A penalty is named {name!r}, like another of the objective's metrics. Rename it.")
             estimate = Estimate(estimate.loss + penalty, estimate.bound, estimate.metrics | {name: penalty.detach()})
         return estimate if paths is None else paths.close(estimate, log_posterior)
+
+    def _weigh(self, kl: Layers) -> Tensor:
+        return self.weight(kl)
 
     def _infer(self, batch: Batch, sticks: bool, paths: Paths | None) -> tuple[Inference, Proposal, Joint]:
         """Draw latents and evaluate them, with gradients through the draws."""

@@ -64,8 +64,8 @@ class BetaTCVAE(ELBO):
         data_size: the number of training examples.
         beta: the weight of the total correlation.
         samples: how many draws of z to average for each example.
-        annealing: a further weight on the whole KL, such as ``BetaRamp(30, 0, 1000)``. From such a start, the factors
-            that explain the most pixels each get a latent before the others are learned.
+        annealing: a weight on the whole KL that is added to the others, and so should end at 0, as
+            ``BetaRamp(100, 0, 2000)`` does. The factors that explain the most pixels are then learned first.
     """
 
     couples_examples = True
@@ -91,13 +91,14 @@ class BetaTCVAE(ELBO):
     def estimate(self, loss: Tensor, bound: Tensor, log_likelihood: Tensor, kl: Layers, proposal: Proposal) -> Estimate:
         information, correlation = self._terms(proposal)
         loss = loss + (self.alpha - self.gamma) * information + (self.beta - self.gamma) * correlation
-        if self._annealing is not None:
-            loss = loss + self._annealing(kl)
         estimate = super().estimate(loss, bound, log_likelihood, kl, proposal)
         terms = {"information": information, "total_correlation": correlation}
         terms["marginal_kl"] = kl[0] - information - correlation
         metrics = {**estimate.metrics, **{name: term.detach() for name, term in terms.items()}}
         return Estimate(estimate.loss, estimate.bound, metrics)
+
+    def _weigh(self, kl: Layers) -> Tensor:
+        return self.weight(kl) if self._annealing is None else self.weight(kl) + self._annealing(kl)
 
     def _terms(self, proposal: Proposal) -> tuple[Tensor, Tensor]:
         if len(proposal.latents) != 1:
