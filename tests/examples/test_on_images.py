@@ -192,8 +192,10 @@ def test_both_encoders_of_the_iwae_train_at_their_own_rate(optimizer, tmp_path, 
     start = dict(module.make_model((1, 7, 5), 2, layers=2).named_parameters())
     for name, weight in load(out).named_parameters():
         assert torch.equal(weight, start[name]) == ("encoder" in name), name
+    config = lvm.training.read_config(out)
+    assert config["lr"] == config["notes"]["flags"]["lr"] > 0
     for lr, encoder_lr in ((0.1, -0.1), (-0.1, 0.1), ("nan", 0.1)):
-        with pytest.raises(SystemExit, match="learning rate must be a finite number of at least 0"):
+        with pytest.raises(SystemExit, match="lr must be a finite number of at least 0"):
             run("iwae", monkeypatch, *flags, "--lr", lr, "--encoder-lr", encoder_lr)
 
 

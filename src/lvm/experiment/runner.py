@@ -1,7 +1,6 @@
 """One run of an example that trains on images, from its flags to its report."""
 
 import io
-import math
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -134,8 +133,7 @@ class Experiment:
             defaults["callbacks"] = [LatentMonitor(self.valid.subset(100 if layers == 1 else 32))]
         options = defaults | options
         if rates:
-            options |= {"optimizer": partial(_with_rates, objective, options["optimizer"], options["lr"], rates)}
-            options["lr"] = None
+            options |= {"optimizer": make_optimizer(objective, options["optimizer"], options["lr"], rates), "lr": None}
         options["callbacks"] = [*options.get("callbacks", ()), *self._mirrors]
         self.runs.append(fit(objective, *(data or (self.data.train, self.valid)), **options))
         self.run = self.runs[0]
@@ -233,24 +231,6 @@ def _adamw(decay: float, parameters: list[Tensor]) -> torch.optim.Optimizer:
     matrices, vectors = ([item for item in parameters if (item.ndim > 1) == wanted] for wanted in (True, False))
     groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
     return torch.optim.AdamW(groups, weight_decay=decay, fused=can_fuse(parameters) or None)
-
-
-def _with_rates(
-    objective: nn.Module, given: OptimizerLike | None, lr: float, rates: Mapping[nn.Module, float], _: object
-) -> torch.optim.Optimizer:
-    """Return the optimizer that `lvm.fit` would make, with its groups split by learning rate."""
-    optimizer = make_optimizer(objective, given, lr)
-    own = {parameter: rate for part, rate in rates.items() for parameter in part.parameters()}
-    if not own.keys() <= set(objective.parameters()):
-        raise ValueError("rates names a part that the objective lacks. Pass modules of its model.")
-    if wrong := [rate for rate in (lr, *rates.values()) if not 0 <= rate < math.inf]:
-        raise ValueError(f"A learning rate must be a finite number of at least 0, got {wrong[0]}.")
-    groups, optimizer.param_groups = optimizer.param_groups, []
-    for group in groups:
-        for rate in dict.fromkeys(own.get(item, lr) for item in group["params"]):
-            members = [item for item in group["params"] if own.get(item, lr) == rate]
-            optimizer.add_param_group(group | {"params": members, "lr": rate})
-    return optimizer
 
 
 def _joined(part: Tensor) -> Tensor:

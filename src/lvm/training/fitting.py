@@ -125,7 +125,7 @@ def fit(
     epochs = 10 if epochs is None and steps is None else epochs
     limits = {"clip": clip, "skip_above": skip_above}
     counts = {"epochs": epochs, "steps": steps, "batch_size": batch_size, "accumulate": accumulate}
-    check_numbers(lr, average, limits, **counts, valid_every=valid_every)
+    check_numbers(average, limits, **counts, valid_every=valid_every)
     update, helpers = update or descend_once, list(callbacks)
     device = pick_device(default_device(objective) if device is None else device)
     if fast:

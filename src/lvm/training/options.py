@@ -1,7 +1,7 @@
 """The choices that ``fit`` takes, with their defaults and their checks: device, optimizer and numbers."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from itertools import chain
 from typing import Any
 
@@ -70,8 +70,13 @@ def what_pays(device: torch.device) -> dict[str, bool]:
     return {"bf16": device.type == "cpu" and torch.cpu._is_avx512_bf16_supported(), "compile": device.type == "cpu"}
 
 
-def make_optimizer(objective: nn.Module, given: OptimizerLike | None, lr: float | None) -> Optimizer:
-    """Return Adam, or the given optimizer, or what a given function makes of the parameters."""
+def make_optimizer(
+    objective: nn.Module, given: OptimizerLike | None, lr: float | None, rates: Mapping[nn.Module, float] | None = None
+) -> Optimizer:
+    """Return Adam, the given optimizer, or what a given function makes. ``rates`` replace ``lr`` for some parts."""
+    for rate in (lr, *(rates or {}).values()):
+        if rate is not None and not 0 <= rate < math.inf:
+            raise ValueError(f"lr must be a finite number of at least 0, got {rate!r}.")
     parameters: list[Tensor] = [parameter for parameter in objective.parameters() if parameter.requires_grad]
     if not parameters:
         raise ValueError(f"This {type(objective).__name__} has no parameters to train.")
@@ -93,7 +98,20 @@ def make_optimizer(objective: nn.Module, given: OptimizerLike | None, lr: float 
             raise ValueError("The optimizer's groups have different learning rates, so lr= is ambiguous. Leave it out.")
         for group in optimizer.param_groups:
             group["lr"] = lr
+    if rates:
+        _split_groups(optimizer, {item: rate for part, rate in rates.items() for item in part.parameters()}, known)
     return optimizer
+
+
+def _split_groups(optimizer: Optimizer, rates: dict[nn.Parameter, float], known: set[nn.Parameter]) -> None:
+    """Move these parameters to groups of their own. The rest come first, since the log shows the first group's rate."""
+    if not rates.keys() <= known:
+        raise ValueError("rates names a part that the objective lacks. Pass modules of its model.")
+    groups, optimizer.param_groups = optimizer.param_groups, []
+    for rate in (None, *dict.fromkeys(rates.values())):
+        for group in groups:
+            if members := [item for item in group["params"] if rates.get(item) == rate]:
+                optimizer.add_param_group(group | {"params": members, "lr": group["lr"] if rate is None else rate})
 
 
 def load_optimizer(optimizer: Optimizer, saved: dict[str, Any], kept: Collection[str]) -> None:
@@ -120,11 +138,9 @@ def can_fuse(parameters: list[Tensor]) -> bool:
     return all(item.is_floating_point() and torch.empty_like(item).stride() == item.stride() for item in parameters)
 
 
-def check_numbers(lr: float | None, average: float | None, norms: dict[str, Any], **counts: int | None) -> None:
+def check_numbers(average: float | None, norms: dict[str, Any], **counts: int | None) -> None:
     """Refuse a number that is out of its range, by name."""
     check_counts(**{name: count for name, count in counts.items() if count is not None})
-    if lr is not None and not 0 <= lr < math.inf:
-        raise ValueError(f"lr must be a finite number of at least 0, got {lr!r}.")
     for name, norm in norms.items():
         if norm is not None and not norm > 0:
             raise ValueError(f"{name} must be a norm above 0, or None, got {norm!r}.")
