@@ -1,5 +1,6 @@
 """The β-VAE (Higgins et al., 2017) on sprites: a heavier KL pushes each latent towards one factor of the data."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -39,6 +40,11 @@ class Settings(lvm.experiment.Settings):
     channels: tuple[int, ...] = (32, 32, 64, 64)
     """The widths of the convolutions, each of which halves the image."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.start_beta is not None and not 0 <= self.start_beta < math.inf:
+            raise ValueError(f"--start-beta must be a finite number of at least 0, got {self.start_beta}.")
+
 
 def make_model(
     shape: Sequence[int],
@@ -62,7 +68,7 @@ def make_objective(model: lvm.VAE, settings: Settings, train: lvm.data.Split) ->
     if settings.penalty == "capacity":
         return lvm.ELBO(model, beta=Capacity(settings.capacity, steps, beta))
     start = torch.Size(train.shape).numel() / 40 if settings.start_beta is None else settings.start_beta
-    falls = beta > 1 and not 0 <= start <= beta  # BetaRamp refuses a start below 0
+    falls = start > beta > 1
     if settings.penalty == "total-correlation":
         return BetaTCVAE(model, len(train), beta, annealing=BetaRamp(start - beta, 0, steps) if falls else None)
     return lvm.ELBO(model, beta=BetaRamp(start, beta, steps) if falls else beta)
@@ -85,7 +91,7 @@ def main(settings: Settings) -> None:
     experiment = lvm.experiment.Experiment("beta_vae", settings)
     data = experiment.data
     model = experiment.build(make_model)
-    model.decoder.net[-1].set_output_bias(model.decoder.likelihood.initial(data.train.mean()))
+    model.decoder.start_at(data.train.mean())
     experiment.fit(make_objective(model, settings, data.train))
 
     (usage,) = lvm.evaluation.latent_usage(model, experiment.valid, samples=2)

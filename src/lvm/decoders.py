@@ -36,7 +36,11 @@ class Decoder(NetworkPart):
         return call(self.likelihood, self.run(z, context), context=context)
 
     def start_at(self, mean: Tensor) -> None:
-        """Set the output bias from the data's mean, ``data.train.mean()``. It needs lvm's networks and likelihoods."""
-        if not (offers(self.net, TakesStart) and offers(self.likelihood, GivesStart)):
+        """Set the output bias from the data's mean, ``data.train.mean()``.
+
+        It needs one of lvm's likelihoods, and one of its networks, alone or last in an ``nn.Sequential``.
+        """
+        last = self.net[-1] if type(self.net) is nn.Sequential else self.net
+        if not (offers(last, TakesStart) and offers(self.likelihood, GivesStart)):
             raise ValueError("start_at needs a network with set_output_bias and a likelihood with initial, as lvm's.")
-        self.net.set_output_bias(self.likelihood.initial(mean))
+        last.set_output_bias(self.likelihood.initial(mean))

@@ -64,3 +64,9 @@ def test_a_beta_above_one_starts_higher_on_larger_images(beta, side, first, pena
         rest = (1 + weight - beta) * (metrics["kl"] - penalized)
         assert loss.item() == pytest.approx((metrics["distortion"] + weight * penalized + rest).item(), abs=1e-8)
         objective.advance()
+
+
+@pytest.mark.parametrize("start", [-1.0, float("nan"), float("inf")])
+def test_a_start_that_is_no_weight_is_refused_by_its_flag(start):
+    with pytest.raises(ValueError, match="--start-beta must be a finite number of at least 0"):
+        beta_vae.Settings(start_beta=start)

@@ -8,6 +8,7 @@ from lvm.nn import MLP, Context, ConvDecoder, ConvEncoder, Rescale
 from lvm.nn.conv import output_size
 
 SIDES = st.lists(st.integers(1, 13), min_size=1, max_size=3)
+BERNOULLI = lvm.likelihoods.Bernoulli()
 
 
 @given(st.integers(1, 3), SIDES, st.integers(1, 3), st.booleans())
@@ -87,6 +88,22 @@ def test_a_wrapped_decoder_is_told_its_size():
         decoder.net(z, size=(36,))
     with pytest.raises(ValueError, match="expects input shaped"):
         ConvEncoder((1, 28), 2)(torch.zeros(3, 1, 40))
+
+
+def test_a_sequence_of_networks_starts_at_the_mean_only_if_the_last_can():
+    last, mean = MLP(4, [], 3), torch.tensor([0.2, 0.5, 0.9])
+    decoder = lvm.Decoder(torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Threshold(1e9, 0), last), BERNOULLI)
+    decoder.start_at(mean)
+    assert torch.allclose(decoder(torch.randn(1, 2)).mean[0], mean)
+    with pytest.raises(ValueError, match="start_at needs a network with set_output_bias"):
+        lvm.Decoder(torch.nn.Sequential(last, torch.nn.Tanh()), BERNOULLI).start_at(mean)
+
+
+@pytest.mark.parametrize("channels", [8, (4, 0)])
+def test_widths_are_a_sequence_of_counts(channels):
+    for network in (lambda: ConvEncoder((1, 8, 8), 2, channels), lambda: ConvDecoder(2, (1, 8, 8), channels)):
+        with pytest.raises(ValueError, match="in a sequence, and each must be at least 1"):
+            network()
 
 
 @pytest.mark.parametrize("shape", [(2, 9), (2, 4, 5, 6)])

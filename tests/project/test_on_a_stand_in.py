@@ -48,6 +48,8 @@ def test_an_example_runs(name, tmp_path):
     example = importlib.import_module(name)
     kind = getattr(example, "Settings", lvm.experiment.ToySettings)
     flags = {field.name: BRIEF[field.name] for field in dataclasses.fields(kind) if field.name in BRIEF}
+    if isinstance(widths := getattr(kind, "channels", None), tuple):
+        flags["channels"] = (BRIEF["channels"],) * len(widths)
     if issubclass(kind, lvm.experiment.Settings):
         x, y = np.random.default_rng(0).integers(256, size=(240, 8, 8), dtype=np.uint8), np.arange(240) % 3
         np.savez(tmp_path / "images.npz", x_train=x[:220], y_train=y[:220], x_test=x[220:], y_test=y[220:])

@@ -94,6 +94,12 @@ def _check_map(network: nn.Module, x: Tensor, shape: tuple[int, ...]) -> None:
         check_input(network, x, shape)
 
 
+def _check_widths(channels: Sequence[int], least: int) -> None:
+    if isinstance(channels, int) or len(channels) < least or min(channels, default=1) < 1:
+        need = "at least one width" if least else "widths"
+        raise ValueError(f"channels needs {need} in a sequence, and each must be at least 1, got {channels}.")
+
+
 class ConvEncoder(nn.Module):
     """From an example to a vector or a smaller map, halving the size (rounded up) for each entry of ``channels``.
 
@@ -124,8 +130,7 @@ class ConvEncoder(nn.Module):
     ) -> None:
         super().__init__()
         self.input_shape = _as_grid_shape(shape)
-        if min(channels, default=1) < 1:
-            raise ValueError(f"channels must each be at least 1, got {tuple(channels)}.")
+        _check_widths(channels, least=0)
         self.context, self.takes_context = Context(context), context is not None
         shapes = [(width, *halved(self.input_shape[1:], i)) for i, width in enumerate([self.input_shape[0], *channels])]
         self.stages = nn.ModuleList(
@@ -174,8 +179,7 @@ class ConvDecoder(nn.Module):
     ) -> None:
         super().__init__()
         self.input_shape, self.output_shape = as_shape(inputs), _as_grid_shape(shape)
-        if min(channels, default=0) < 1:
-            raise ValueError(f"channels needs at least one width, and each must be at least 1, got {tuple(channels)}.")
+        _check_widths(channels, least=1)
         self.context, self.takes_context = Context(context), context is not None
         shapes = [(width, *halved(self.output_shape[1:], i)) for i, width in enumerate(channels, 1)][::-1]
         (width, *grid), axes = self.input_shape, len(self.output_shape) - 1
