@@ -59,7 +59,7 @@ def main(settings: Settings) -> None:
     experiment = lvm.experiment.Experiment("vamp_prior", settings)
     data = experiment.data
     model = experiment.build(make_model)
-    model.decoder.net[-1].set_output_bias(model.decoder.likelihood.initial(data.train.mean()))
+    model.decoder.start_at(data.train.mean())
     if settings.prior == "vamp":
         model.prior.start_at(data.train.subset(settings.components).images)
     experiment.fit(lvm.ELBO(model, beta=lvm.objectives.Warmup(settings.warmup)))

@@ -14,6 +14,7 @@ from training.toys import PIXELS, Denoise, Location, X, assert_same, interrupt, 
 import lvm
 from lvm.objectives import BetaTCVAE, Capacity, FreeBits, Warmup
 from lvm.objectives.kl_weights import Beta
+from lvm.training.options import make_optimizer
 
 ONES = torch.ones(40, 1)
 
@@ -262,3 +263,15 @@ def test_a_callback_freezes_and_thaws_a_part_also_across_a_resume(tmp_path):
     (objective := Denoise()).model[0].requires_grad_(False)
     with pytest.raises(ValueError, match="the optimizer does not have it"):
         train(objective, callbacks=[lambda run, row: objective.requires_grad_(True)])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_rate_of_a_part_inside_another_wins(order):
+    inner = nn.Linear(1, 1, bias=False)
+    outer = nn.Sequential(inner, nn.Linear(1, 1, bias=False))
+    whole = nn.Sequential(outer, nn.Linear(1, 1, bias=False))
+    rates = dict([(inner, 0.0), (outer, 0.5)][::order])
+    optimizer = make_optimizer(whole, torch.optim.SGD(whole.named_parameters()), 0.1, rates)
+    found = {name: group["lr"] for group in optimizer.param_groups for name in group["param_names"]}
+    assert found == {"0.0.weight": 0.0, "0.1.weight": 0.5, "1.weight": 0.1}
+    assert optimizer.param_groups[0]["lr"] == 0.1

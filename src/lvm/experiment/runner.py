@@ -114,7 +114,7 @@ class Experiment:
             objective: what to train.
             data: the training and validation data, if not the experiment's.
             stage: the subfolder of a fit after the first.
-            rates: the parts that have another learning rate than --lr, each with its own.
+            rates: the parts that have another learning rate than --lr, each with its own. One inside another wins.
             options: for `lvm.fit`. They override the flags.
         """
         flags = self.settings

@@ -74,9 +74,8 @@ def make_optimizer(
     objective: nn.Module, given: OptimizerLike | None, lr: float | None, rates: Mapping[nn.Module, float] | None = None
 ) -> Optimizer:
     """Return Adam, the given optimizer, or what a given function makes. ``rates`` replace ``lr`` for some parts."""
-    for rate in (lr, *(rates or {}).values()):
-        if rate is not None and not 0 <= rate < math.inf:
-            raise ValueError(f"lr must be a finite number of at least 0, got {rate!r}.")
+    if lr is not None:
+        _check_rate("lr", lr)
     parameters: list[Tensor] = [parameter for parameter in objective.parameters() if parameter.requires_grad]
     if not parameters:
         raise ValueError(f"This {type(objective).__name__} has no parameters to train.")
@@ -99,19 +98,29 @@ def make_optimizer(
         for group in optimizer.param_groups:
             group["lr"] = lr
     if rates:
-        _split_groups(optimizer, {item: rate for part, rate in rates.items() for item in part.parameters()}, known)
+        _split_groups(optimizer, rates, known)
     return optimizer
 
 
-def _split_groups(optimizer: Optimizer, rates: dict[nn.Parameter, float], known: set[nn.Parameter]) -> None:
-    """Move these parameters to groups of their own. The rest come first, since the log shows the first group's rate."""
-    if not rates.keys() <= known:
+def _check_rate(name: str, rate: float) -> None:
+    if not 0 <= rate < math.inf:
+        raise ValueError(f"{name} must be a finite number of at least 0, got {rate!r}.")
+
+
+def _split_groups(optimizer: Optimizer, rates: Mapping[nn.Module, float], known: set[nn.Parameter]) -> None:
+    """Move these parts to groups of their own. The rest come first, since the log shows the first group's rate."""
+    own: dict[nn.Parameter, float] = {}
+    for part in sorted(rates, key=lambda part: -len(list(part.modules()))):  # a part inside another has the last word
+        _check_rate(f"The learning rate of the {type(part).__name__}", rates[part])
+        own |= dict.fromkeys(part.parameters(), rates[part])
+    if not own.keys() <= known:
         raise ValueError("rates names a part that the objective lacks. Pass modules of its model.")
     groups, optimizer.param_groups = optimizer.param_groups, []
     for rate in (None, *dict.fromkeys(rates.values())):
         for group in groups:
-            if members := [item for item in group["params"] if rates.get(item) == rate]:
-                optimizer.add_param_group(group | {"params": members, "lr": group["lr"] if rate is None else rate})
+            if chosen := [index for index, item in enumerate(group["params"]) if own.get(item) == rate]:
+                members = {key: [group[key][i] for i in chosen] for key in ("params", "param_names") if key in group}
+                optimizer.add_param_group(group | members | ({} if rate is None else {"lr": rate}))
 
 
 def load_optimizer(optimizer: Optimizer, saved: dict[str, Any], kept: Collection[str]) -> None:
