@@ -14,7 +14,6 @@ class Settings(lvm.experiment.Settings):
 
     batch_size: int = 16
     lr: float = 4e-3
-    clip: float | None = 200.0
     valid_size: int | None = 300
     eval_size: int | None = 500
     eval_samples: int = 50
@@ -28,6 +27,8 @@ class Settings(lvm.experiment.Settings):
     """Logistics in each pixel's mixture, above 2 levels."""
     warmup: int = 200
     """Updates over which the KL's weight rises to 1 (KL annealing), so that all layers come into use."""
+    free_bits: float = 0.0
+    """Nats of each layer's KL that cost nothing in training, which keeps a layer from falling out of use."""
     checkpoint: bool = False
     """Activation checkpointing: less memory for more time."""
 
@@ -49,7 +50,8 @@ def main(settings: Settings) -> None:
     model = experiment.build(make_model)
     model.checkpoint = settings.checkpoint
     model.decoder.start_at(experiment.data.train.mean())
-    experiment.fit(lvm.ELBO(model, beta=lvm.objectives.Warmup(settings.warmup)))
+    weight = lvm.objectives.FreeBits(settings.free_bits) if settings.free_bits else 1.0
+    experiment.fit(lvm.ELBO(model, beta=lvm.objectives.Warmup(settings.warmup, to=weight)))
 
     x = experiment.examples(model, 8).x
     stages = model.coarse_to_fine(x)  # a row for each image: the coarsest latents alone, ..., all of them, the image

@@ -195,7 +195,7 @@ def test_both_encoders_of_the_iwae_train_at_their_own_rate(optimizer, tmp_path, 
     config = lvm.training.read_config(out)
     assert config["lr"] == config["notes"]["flags"]["lr"] > 0
     for lr, encoder_lr in ((0.1, -0.1), (-0.1, 0.1), ("nan", 0.1)):
-        with pytest.raises(SystemExit, match="lr must be a finite number of at least 0"):
+        with pytest.raises(SystemExit, match=r"(lr|rate of the .*) must be a finite number of at least 0"):
             run("iwae", monkeypatch, *flags, "--lr", lr, "--encoder-lr", encoder_lr)
 
 
@@ -203,3 +203,11 @@ def test_both_encoders_of_the_iwae_train_at_their_own_rate(optimizer, tmp_path, 
 def test_a_size_of_zero_is_refused(flag, cause, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match=cause):
         run("vlae", monkeypatch, "--data", save_data(tmp_path, (7, 5)), "--out", tmp_path / "run", flag, 0)
+
+
+def test_each_layer_of_the_deep_vae_gets_its_own_free_bits(tmp_path, monkeypatch):
+    flags = ["--data", save_data(tmp_path, (7, 5)), "--levels", 2, "--out", tmp_path / "run", "--channels", 4]
+    run("deep_vae", monkeypatch, *flags, "--layers", 1, 2, "--free-bits", 500, "--warmup", 1)
+    last = lvm.training.read_metrics(tmp_path / "run")[-1]
+    assert last["valid/loss"] == pytest.approx(last["valid/distortion"] + 3 * 500)
+    assert -last["valid/bound"] == pytest.approx(last["valid/distortion"] + last["valid/kl"])

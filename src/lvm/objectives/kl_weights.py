@@ -70,7 +70,7 @@ class FreeBits(KLWeight):
 
     def __init__(self, nats: float, per: Literal["layer", "dimension"] = "layer") -> None:
         super().__init__()
-        if not nats >= 0 or per not in ("layer", "dimension"):
+        if not 0 <= nats < math.inf or per not in ("layer", "dimension"):
             raise ValueError(f"FreeBits takes nats from 0 up, per 'layer' or 'dimension', got {nats} per {per!r}.")
         self.nats, self.per = float(nats), per
 
