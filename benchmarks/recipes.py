@@ -125,6 +125,17 @@ ROWS = {
         "reach six pixels back. The weights are not averaged. One other recipe was also evaluated on the test set, at "
         "80.77: 8,000 steps with a first kernel of 3.",
     ),
+    "deep-vae": Row(
+        "Very deep VAE",
+        STATIC,
+        "deep_vae.py --layers 0 1 4 3 --channels 8 24 32 32 --free-bits 2.5 --warmup 1 --batch-size 64 --lr 0.008 "
+        f"--steps 37000 {SOAP} --clip 200 --valid-size 2000 --valid-every 3700 --eval-size None --eval-samples 100",
+        paper="79.24 (ladder VAE, 3 layers)",
+        shows_kl=True,
+        differs="Eight layers of at most 32 channels, at 14×14, 7×7 and 4×4, and pixels that are independent given the "
+        "latents. The figure beside ours is from the repository addtt/ladder-vae-pytorch, by 1,000 samples. "
+        "Other runs shared the cores, and training took 101 minutes of CPU time.",
+    ),
     "deep-vae-cifar10": Row(
         "Very deep VAE",
         CIFAR_10K,
