@@ -98,11 +98,12 @@ ROWS = {
     "gated-pixelcnn": Row(
         "Gated PixelCNN",
         STATIC,
-        "gated_pixelcnn.py --no-conditional --channels 32 --layers 7 --optimizer soap --lr 0.008 --weight-decay 0.02 "
-        "--steps 8000 --valid-size 500",
+        "gated_pixelcnn.py --no-conditional --channels 32 --layers 7 --optimizer soap --lr 0.007 --weight-decay 0.02 "
+        "--steps 17000 --valid-size 500",
         paper="81.30 (PixelCNN)",
         differs="The paper's figure is for the plain PixelCNN. This one is gated and dilated, and sees each image "
-        "fewer than 3 times.",
+        "fewer than 6 times. It shared its core, and training took 93 minutes of CPU time. One other recipe was also "
+        "evaluated on the test set, at 81.86: 8,000 steps at a learning rate of 0.008.",
     ),
     "pixel-vae": Row(
         "PixelVAE",
