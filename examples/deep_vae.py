@@ -28,7 +28,7 @@ class Settings(lvm.experiment.Settings):
     warmup: int = 200
     """Updates over which the KL's weight rises to 1 (KL annealing), so that all layers come into use."""
     free_bits: float = 0.0
-    """Nats of each layer's KL that cost nothing in training, which keeps a layer from falling out of use."""
+    """Nats of each layer's KL that cost nothing in training, so that an unused layer has the chance to learn."""
     checkpoint: bool = False
     """Activation checkpointing: less memory for more time."""
 

@@ -178,6 +178,13 @@ def check_counts(**counts: object) -> None:
             raise ValueError(f"{name} must be a whole number from 1 up, got {count!r}.")
 
 
+def check_weights(**values: float) -> None:
+    """Refuse, by its name, a weight or a rate that is negative or not finite."""
+    for name, value in values.items():
+        if not 0 <= value < math.inf:
+            raise ValueError(f"{name} must be a finite number of at least 0, got {value}.")
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     """Return the module inside a ``torch.compile`` wrapper, and any other as it is."""
     return getattr(module, "_orig_mod", module)

@@ -41,6 +41,12 @@ def test_free_bits_floor_the_batch_mean_and_not_each_example():
     assert (estimate.loss - estimate.metrics["distortion"]).item() == pytest.approx(sum(kl) / 2, rel=1e-3)
 
 
+@pytest.mark.parametrize("nats", [-1.0, float("inf"), float("nan")])
+def test_a_floor_that_is_no_number_of_nats_is_refused(nats):
+    with pytest.raises(ValueError, match="nats must be a finite number of at least 0"):
+        FreeBits(nats)
+
+
 def test_free_bits_by_dimension_are_refused_where_the_kl_does_not_split():
     with pytest.raises(ValueError, match="per='layer'"):
         lvm.ELBO(mixture(), beta=FreeBits(0.1, "dimension"))(torch.zeros(2, 3))

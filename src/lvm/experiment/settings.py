@@ -16,6 +16,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 import torch
 
 from lvm import ranks
+from lvm._torch import check_weights
 
 
 @dataclass
@@ -104,8 +105,7 @@ class Settings:
                 raise ValueError(f"--{name.replace('_', '-')} must be at least 1, got {count}.")
         if not 0 <= self.seed < 2**32:
             raise ValueError(f"--seed must be from 0 to {2**32 - 1}, got {self.seed}.")
-        if not 0 <= self.weight_decay < math.inf:
-            raise ValueError(f"--weight-decay must be a finite number of at least 0, got {self.weight_decay}.")
+        check_weights(**{"--weight-decay": self.weight_decay})
         if self.size is not None and not (min(self.size) >= 1 and math.prod(self.size) <= 2048**2):
             raise ValueError(f"--size takes sides from 1 up, and at most 2048 × 2048 pixels in all, got {self.size}.")
 

@@ -1,11 +1,11 @@
 """How the ELBO weighs its KL. A weight changes the loss, and never the reported bound."""
 
-import math
 from typing import Literal
 
 from torch import Tensor, nn
 
 from lvm import ranks
+from lvm._torch import check_weights
 from lvm.functional import sum_layers, sum_trailing
 from lvm.objectives.objective import Ramp
 from lvm.protocols import Layers, declared
@@ -70,8 +70,9 @@ class FreeBits(KLWeight):
 
     def __init__(self, nats: float, per: Literal["layer", "dimension"] = "layer") -> None:
         super().__init__()
-        if not 0 <= nats < math.inf or per not in ("layer", "dimension"):
-            raise ValueError(f"FreeBits takes nats from 0 up, per 'layer' or 'dimension', got {nats} per {per!r}.")
+        check_weights(nats=nats)
+        if per not in ("layer", "dimension"):
+            raise ValueError(f"FreeBits counts nats per 'layer' or 'dimension', got {per!r}.")
         self.nats, self.per = float(nats), per
 
     def forward(self, kl: Layers) -> Tensor:
@@ -156,13 +157,6 @@ class BetaRamp(Ramp, KLWeight):
     def forward(self, kl: Layers) -> Tensor:
         rate = total(kl)
         return (self.end + (self.start - self.end) * (1 - self.progress(rate.dtype))) * rate
-
-
-def check_weights(**values: float) -> None:
-    """Refuse, by its name, a weight that is negative or not finite."""
-    for name, value in values.items():
-        if not 0 <= value < math.inf:
-            raise ValueError(f"{name} must be a finite number of at least 0, got {value}.")
 
 
 def as_weight(beta: float | KLWeight) -> KLWeight:

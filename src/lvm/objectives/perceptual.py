@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lvm._tensors import check_scale
-from lvm._torch import channels_last, check_counts, free_to_read, widen
+from lvm._torch import channels_last, check_counts, check_weights, free_to_read, widen
 from lvm.nn.pretrained import pretrained_timm
-from lvm.objectives.kl_weights import check_weights
 from lvm.precision import network_precision
 
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from lvm import ranks
-from lvm._torch import log_sum_exp, widen
+from lvm._torch import check_weights, log_sum_exp, widen
 from lvm.distributions import log_density_by_dimension
 from lvm.objectives.elbo import ELBO
-from lvm.objectives.kl_weights import KLWeight, as_weight, check_weights
+from lvm.objectives.kl_weights import KLWeight, as_weight
 from lvm.protocols import Estimate, Layers, Proposal
 
 

@@ -1,6 +1,5 @@
 """The choices that ``fit`` takes, with their defaults and their checks: device, optimizer and numbers."""
 
-import math
 from collections.abc import Callable, Collection, Mapping
 from itertools import chain
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lvm import ranks
-from lvm._torch import check_counts, device_of
+from lvm._torch import check_counts, check_weights, device_of
 from lvm.runs.recipe import IMPLEMENTATION
 
 OptimizerLike = Optimizer | Callable[[list[Tensor]], Optimizer]
@@ -74,8 +73,7 @@ def make_optimizer(
     objective: nn.Module, given: OptimizerLike | None, lr: float | None, rates: Mapping[nn.Module, float] | None = None
 ) -> Optimizer:
     """Return Adam, the given optimizer, or what a given function makes. ``rates`` replace ``lr`` for some parts."""
-    if lr is not None:
-        _check_rate("lr", lr)
+    check_weights(lr=lr or 0)
     parameters: list[Tensor] = [parameter for parameter in objective.parameters() if parameter.requires_grad]
     if not parameters:
         raise ValueError(f"This {type(objective).__name__} has no parameters to train.")
@@ -102,16 +100,11 @@ def make_optimizer(
     return optimizer
 
 
-def _check_rate(name: str, rate: float) -> None:
-    if not 0 <= rate < math.inf:
-        raise ValueError(f"{name} must be a finite number of at least 0, got {rate!r}.")
-
-
 def _split_groups(optimizer: Optimizer, rates: Mapping[nn.Module, float], known: set[nn.Parameter]) -> None:
     """Move these parts to groups of their own. The rest come first, since the log shows the first group's rate."""
     own: dict[nn.Parameter, float] = {}
     for part in sorted(rates, key=lambda part: -len(list(part.modules()))):  # a part inside another has the last word
-        _check_rate(f"The learning rate of the {type(part).__name__}", rates[part])
+        check_weights(**{f"The learning rate of the {type(part).__name__}": rates[part]})
         own |= dict.fromkeys(part.parameters(), rates[part])
     if not own.keys() <= known:
         raise ValueError("rates names a part that the objective lacks. Pass modules of its model.")

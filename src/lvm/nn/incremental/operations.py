@@ -93,7 +93,7 @@ def embed_levels(x: Tensor, table: Tensor) -> Tensor:
 def gate(x: Tensor) -> Tensor:
     """Return tanh(a) · σ(b), for the two halves a and b of axis 1."""
     a, b = x.chunk(2, 1)
-    if a.is_cpu:  # where tanh takes four times as long on half of a channels-last map as on a dense copy
+    if a.is_cpu:  # where tanh is slower on half of a channels-last map than on a dense copy
         a = a.clone()
     return a.tanh() * b.sigmoid()
 
