@@ -86,3 +86,19 @@ def test_wrong_arguments_and_priors_are_named():
         deep_hierarchy(shape, likelihood, (1, 0))
     with pytest.raises(ValueError, match="Gaussian prior"):
         lvm.models.RelativePosterior(shape, 1)(torch.zeros(2, *shape), prior=torch.distributions.Laplace(0.0, 1.0))
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, part):
+        super().__init__()
+        self.part = part
+
+    def forward(self, *inputs, **keywords):
+        return self.part(*inputs, **keywords)
+
+
+def test_a_wrapper_that_keeps_the_prior_from_a_relative_posterior_is_refused():
+    model = deep_hierarchy((1, 4, 4), lvm.likelihoods.Bernoulli(), (1, 1), channels=4)
+    model.layers[0].posterior = Wrapper(model.layers[0].posterior)
+    with pytest.raises(ValueError, match="must declare the argument `prior`"):
+        lvm.ELBO(model)(torch.zeros(2, 1, 4, 4))

@@ -143,6 +143,26 @@ def test_annealing_raises_all_three_weights_until_it_ends(float64):
         objective.advance()
 
 
+@pytest.mark.parametrize("name", ["alpha", "beta", "gamma"])
+def test_a_weight_that_is_assigned_counts_like_one_that_was_given(name, float64):
+    model, x = one_layer(), 4 * torch.randn(5, 3)
+    objective = BetaTCVAE(model, np.int64(20))
+    setattr(objective, name, 5.0)
+    torch.testing.assert_close(seeded(objective, x), seeded(BetaTCVAE(model, 20, **{name: 5.0}), x))
+
+
+def test_several_draws_of_a_top_down_layer_get_the_terms_of_the_whole_data(float64):
+    model = lvm.models.deep_hierarchy(SHAPE, lvm.likelihoods.Bernoulli(), (0, 1), channels=4, latents=1)
+    nn.init.normal_(model.layers[0].posterior.net.mix.weight, std=0.3)
+    x = torch.randint(2, (5, *SHAPE))
+    z, q = seeded(model.infer, x, 3).latents[0].detach().numpy(), model.encode(x)[0]
+    pairs = zip(q.mean.detach(), q.stddev.detach(), strict=True)
+    scores = np.stack([stats.norm(m, s).logpdf(z) for m, s in pairs]).reshape(5, 3, 5, -1)
+    correlation = special.logsumexp(scores.sum(-1), 0, 1 / 5) - special.logsumexp(scores, 0, 1 / 5).sum(-1)
+    estimate = seeded(BetaTCVAE(model, 5, samples=3), x)
+    assert estimate.metrics["total_correlation"].item() == pytest.approx(correlation.mean())
+
+
 def test_annealing_gets_the_kl_of_each_dimension(float64):
     model, x = one_layer(), torch.randn(5, 3)
     floored = BetaTCVAE(model, 20, annealing=lvm.objectives.FreeBits(100, "dimension"))

@@ -135,7 +135,7 @@ class ResidualPrior(nn.Module):
 class RelativePosterior(nn.Module):
     """A diagonal Gaussian that shifts its prior's mean and multiplies its scale, so that it moves with the prior.
 
-    Its network reads the sum of the state and the features. Without a prior, as at the top, it starts from N(0, I).
+    Its network reads the sum of the state and the features. At the top it has only features, and starts from N(0, I).
 
     Args:
         shape: the (channels, height, width) of both.
@@ -147,6 +147,11 @@ class RelativePosterior(nn.Module):
         self.net = _Branch(shape, 2 * latents)
 
     def forward(self, *maps: Tensor, prior: Distribution | None = None) -> Distribution:
+        if prior is None and len(maps) > 1:
+            raise ValueError(
+                "A RelativePosterior got a state but no prior. A wrapper's or subclass's forward must declare the "
+                "argument `prior`, and pass it on."
+            )
         shift, raw_ratio = self.net(sum(maps[1:], maps[0])).contiguous().chunk(2, 1)
         if prior is None:
             return diagonal_normal(shift, _bounded(raw_ratio))

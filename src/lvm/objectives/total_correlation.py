@@ -1,5 +1,8 @@
 """β-TCVAE, which pushes each latent dimension towards one factor of the data. Its bound stays the true ELBO."""
 
+from numbers import Integral
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -82,11 +85,16 @@ class BetaTCVAE(ELBO):
         annealing: KLWeight | None = None,
     ) -> None:
         check_weights(alpha=alpha, beta=beta, gamma=gamma)
-        if not isinstance(data_size, int) or data_size < 2:
+        if not isinstance(data_size, Integral) or data_size < 2:
             raise ValueError(f"data_size must be the number of training examples, at least 2, got {data_size!r}.")
-        super().__init__(model, samples, beta=gamma)
-        self.data_size, self.alpha, self.beta, self.gamma = data_size, float(alpha), float(beta), float(gamma)
+        super().__init__(model, samples)
+        self.data_size, self.alpha, self.beta, self.gamma = int(data_size), float(alpha), float(beta), float(gamma)
         self._annealing = None if annealing is None else as_weight(annealing)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "gamma":  # which is also the ELBO's weight on the whole KL
+            self.weight = as_weight(value)
 
     def estimate(self, loss: Tensor, bound: Tensor, log_likelihood: Tensor, kl: Layers, proposal: Proposal) -> Estimate:
         information, correlation = self._terms(proposal)
@@ -113,6 +121,8 @@ class BetaTCVAE(ELBO):
             )
         if z.shape[1] == 1 and not self.training:  # the last batch of a validation, which selects by the bound
             return scores.new_full((), torch.nan), scores.new_full((), torch.nan)
+        if scores.shape[2] > (rows := proposal.latents[0].shape[1]):  # a top-down walk has a posterior for each draw
+            scores = scores.unflatten(2, (-1, rows)).diagonal(dim1=0, dim2=2).movedim(-1, 0)
         scores = joined(widen(scores).reshape(*scores.shape[:3], -1), 2)
         information, correlation = aggregate_terms(scores, self.data_size)
         return information.mean(), correlation.mean()
