@@ -130,7 +130,7 @@ def sections() -> dict[str, str]:
             count = first.get("factor_examples", first["test_examples"])
             hardware = " and ".join(dict.fromkeys(machine for run in runs for machine in run["hardware"]))
             cells = [seeds, minutes, f"{count:,} test images{method}", hardware]
-            if "cpu_seconds" in runs[0]:
+            if all("cpu_seconds" in run for run in runs):  # a run that was resumed has none
                 used = " + ".join(f"{run['cpu_seconds'] / 60:.1f}" for run in runs)
                 cells[-1] += f", {used} minutes of CPU time in all"
             recipes += "\n" + table("Seed | Minutes of training | Evaluated on | Hardware", [cells])

@@ -37,6 +37,16 @@ def test_the_page_is_what_the_result_files_give():
     assert [path.stem for path in tables.RESULTS.glob("*.json") if tables.read(path.stem) is None] == []
 
 
+def test_cpu_time_is_left_out_of_a_row_whose_later_run_was_resumed(monkeypatch):
+    result = tables.read("iaf")
+    for run in result["runs"] + result["baselines"]:
+        run["cpu_seconds"] = 60.0
+    monkeypatch.setattr(tables, "read", {"iaf": result}.get)
+    assert "1.0 + 1.0 minutes of CPU time" in tables.sections()["recipes"]
+    del result["baselines"][0]["cpu_seconds"]
+    assert "CPU time in all" not in tables.sections()["recipes"]
+
+
 def runs(figure, *values, **more):
     return [
         {"result": {"nll": 100, "nll_stderr": 0.25, figure: value, f"{figure}_stderr": 0.25, **more}}
