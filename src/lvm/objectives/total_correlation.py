@@ -85,7 +85,7 @@ class BetaTCVAE(ELBO):
         annealing: KLWeight | None = None,
     ) -> None:
         check_weights(alpha=alpha, beta=beta, gamma=gamma)
-        if not isinstance(data_size, Integral) or data_size < 2:
+        if not isinstance(data_size, int | Integral) or data_size < 2:
             raise ValueError(f"data_size must be the number of training examples, at least 2, got {data_size!r}.")
         super().__init__(model, samples)
         self.data_size, self.alpha, self.beta, self.gamma = int(data_size), float(alpha), float(beta), float(gamma)
