@@ -76,8 +76,7 @@ STUDIES = {
         _ours,
         "WebP, in the row's table",
         f"Bits-back coding, layer by layer, under the model of the row [deep-vae-cifar10](#deep-vae-cifar10). {WHOLE} "
-        "Its size includes the seed bits, which only 1,000 images share. Other jobs shared the core, so the times "
-        "by the clock are well above the CPU time.",
+        "Its size includes the seed bits, which only 1,000 images share.",
         _details,
     ),
 }
