@@ -133,7 +133,7 @@ ROWS = {
         f"--steps 37000 {SOAP} --clip 200 --valid-size 2000 --valid-every 3700 --eval-size None --eval-samples 100",
         paper="79.24 (ladder VAE, 3 layers)",
         shows_kl=True,
-        differs="Ten layers of at most 32 channels, at 14×14, 7×7 and 4×4, and pixels that are independent given the "
+        differs="Eight layers of at most 32 channels, at 14×14, 7×7 and 4×4, and pixels that are independent given the "
         "latents. The figure beside ours is from the repository addtt/ladder-vae-pytorch, by 1,000 samples. "
         "Other runs shared the cores, and training took 101 minutes of CPU time.",
     ),
@@ -144,7 +144,7 @@ ROWS = {
         f"--free-bits 40 --steps 31000 {SOAP} --augment flip --valid-every 3100 --eval-size None --eval-samples 32",
         paper="2.87 on all 50,000",
         figure="bits_per_dim",
-        differs="Eight layers of at most 32 channels, where the paper has 45 of 384, and a fifth of its training "
+        differs="Ten layers of at most 32 channels, where the paper has 45 of 384, and a fifth of its training "
         "images, with mirror images. This is not a result on the whole of CIFAR-10. Two other recipes were also "
         "evaluated on the test set: 17,000 steps with eight layers, at 3.696, and 9,000 steps with no free bits and "
         "gradients clipped at 200, at 3.747.",
